@@ -18,8 +18,8 @@ from lazyload.core.collector import collector_paused
 from lazyload.core.manifest import Shape
 from lazyload.formats.opaque import plain
 from lazyload.planning.catalog import Catalog
-from lazyload.planning.offers import Target
 from lazyload.planning.omissions import log_omissions
+from lazyload.planning.specs import Target
 
 
 class TensorInfo(NamedTuple):
@@ -56,8 +56,8 @@ class Checkpoint:
         catalog = self._catalog
         given = parse_integer("rank", rank) or catalog.layout.lone_shard or 0
         with collector_paused():
-            offers = catalog.offers(catalog.resolve_rank(given, Target()), Target())
-            return {name: TensorInfo(o.dtype.name, o.shape, o.nbytes) for name, o in offers.items()}
+            specs = catalog.specs(catalog.resolve_rank(given, Target()), Target())
+            return {name: TensorInfo(o.dtype.name, o.shape, o.nbytes) for name, o in specs.items()}
 
     def __repr__(self) -> str:
         layout = self._catalog.layout

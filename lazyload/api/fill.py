@@ -93,20 +93,20 @@ def load_into(
                 opened.catalog.name,
                 model,
                 hooks,
-                opened.offers,
+                opened.specs,
                 states,
                 strict,
                 partial(same_values, reading),
             )
             wanted = model_requests(match, place, target.dtype)
-            plan = plan_reads(opened.offers, wanted.requests, wanted.other_needs)
+            plan = plan_reads(opened.specs, wanted.requests, wanted.other_needs)
         with in_turn(meeting, opened, plan, reading, progress) as turn:
             afterwards.enter_context(_model_at_risk())
             if hooks.must_run:
                 from lazyload.model.through_hooks import load_through_hooks
 
                 return load_through_hooks(
-                    model, match, wanted, opened.offers, opened.module_versions, strict, *turn
+                    model, match, wanted, opened.specs, opened.module_versions, strict, *turn
                 )
             with Engine(plan.reads, *turn) as engine:
                 fill_model(match, wanted, partial(Executor(engine, plan.requests).run, plan.reads))

@@ -20,7 +20,7 @@ from lazyload.core.collector import collector_paused
 from lazyload.engine.engine import ReadOptions
 from lazyload.engine.progress import show_progress
 from lazyload.errors import UsageError
-from lazyload.planning.offers import Offers, offered_bytes
+from lazyload.planning.specs import TensorSpecs, distinct_bytes
 
 if TYPE_CHECKING:
     import torch
@@ -63,7 +63,7 @@ def lazy_state_dict(
         )
         choice = Choice(key, rules, include, exclude, rename, variant)
         opened = open_rank(path, rank, target, choice, membership(None), collective=False)
-        state = as_lazy(opened.offers, reading, progress)
+        state = as_lazy(opened.specs, reading, progress)
     state._metadata = opened.module_versions
     return state
 
@@ -75,11 +75,11 @@ def require_lazy_tensors(what: str) -> None:
         raise UsageError(f"{lazy.unsupported(what)} load_tp_checkpoint and load_into work without.")
 
 
-def as_lazy(offers: Offers, reading: ReadOptions, progress: bool | None) -> LazyStateDict:
+def as_lazy(specs: TensorSpecs, reading: ReadOptions, progress: bool | None) -> LazyStateDict:
     from lazyload.distributed.group import may_have_neighbours
     from lazyload.lazy.reader import Reader
     from lazyload.lazy.state_dict import LazyStateDict
 
-    display = show_progress("loading", offered_bytes(offers), progress)
+    display = show_progress("loading", distinct_bytes(specs), progress)
     options = replace(reading, is_shared=may_have_neighbours())
-    return LazyStateDict(offers, Reader(offers, options, display))
+    return LazyStateDict(specs, Reader(specs, options, display))

@@ -20,8 +20,8 @@ from lazyload.api.rank import in_turn, open_rank
 from lazyload.core.collector import collector_paused
 from lazyload.engine.engine import Engine
 from lazyload.engine.progress import show_progress
-from lazyload.planning.offers import distinct
 from lazyload.planning.planner import plan_reads
+from lazyload.planning.specs import distinct
 from lazyload.resources.fit import check_fit
 
 if TYPE_CHECKING:
@@ -97,17 +97,17 @@ def load_tp_checkpoint(
             member,
             concurrency is not None,
         )
-        place, wanted = devices.resolve_device(device), distinct(opened.offers)
-        plan = plan_reads(opened.offers, places.request_new(wanted, place))
+        place, wanted = devices.resolve_device(device), distinct(opened.specs)
+        plan = plan_reads(opened.specs, places.request_new(wanted, place))
         with in_turn(meeting, opened, plan, reading, progress) as turn, Engine(
             plan.reads, *turn
         ) as engine:
             tensors = places.allocate(wanted, place)
             Executor(engine, plan.requests).run(plan.reads, tensors)
-    if len(tensors) == len(opened.offers):
-        return dict(zip(opened.offers, tensors))
-    by_name = {offer.name: tensor for offer, tensor in zip(wanted, tensors)}
-    return {name: by_name[offer.name] for name, offer in opened.offers.items()}
+    if len(tensors) == len(opened.specs):
+        return dict(zip(opened.specs, tensors))
+    by_name = {spec.name: tensor for spec, tensor in zip(wanted, tensors)}
+    return {name: by_name[spec.name] for name, spec in opened.specs.items()}
 
 
 def iter_tensors(
@@ -153,9 +153,9 @@ def iter_tensors(
             membership(None),
             collective=False,
         )
-        place, wanted = devices.resolve_device(device), distinct(opened.offers)
-        plan = plan_reads(opened.offers, places.request_new(wanted, place))
-    at_once = replace(plan, allocations={str(place): [max(offer.nbytes for offer in wanted)]})
+        place, wanted = devices.resolve_device(device), distinct(opened.specs)
+        plan = plan_reads(opened.specs, places.request_new(wanted, place))
+    at_once = replace(plan, allocations={str(place): [max(spec.nbytes for spec in wanted)]})
     needs = devices.memory_needs(at_once)
     check_fit(opened.catalog.name, {0: needs}, lambda _: "That is its largest tensor alone.")
 
@@ -163,6 +163,6 @@ def iter_tensors(
         display = show_progress("loading", plan.read_bytes, progress)
         options = replace(reading, is_shared=may_have_neighbours())
         with display, Engine(plan.reads, options, display) as engine:
-            yield from iterate(engine, opened.offers, plan, place)
+            yield from iterate(engine, opened.specs, plan, place)
 
     return stream()

@@ -20,9 +20,9 @@ from lazyload.errors import CheckpointError
 from lazyload.formats.opaque import plain
 from lazyload.planning.advice import advise
 from lazyload.planning.catalog import Catalog
-from lazyload.planning.offers import Offers, Target
 from lazyload.planning.omissions import log_omissions
 from lazyload.planning.planner import Plan
+from lazyload.planning.specs import Target, TensorSpecs
 from lazyload.storage import network_extents, remote_versions
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class OpenRank:
     catalog: Catalog
     rank: int
     target: Target
-    offers: Offers
+    specs: TensorSpecs
 
     @property
     def settings(self) -> dict[str, object]:
@@ -91,10 +91,10 @@ def open_rank(
             "this is. Pass rank, or world_size=1 to merge them."
         )
     resolved = index % degree if given is None else catalog.resolve_rank(given, target)
-    offers = catalog.offers(resolved, target)
+    specs = catalog.specs(resolved, target)
     if index == 0 or not collective:
         log_omissions(catalog, target)
-    return OpenRank(catalog, resolved, target, offers)
+    return OpenRank(catalog, resolved, target, specs)
 
 
 @contextmanager

@@ -11,8 +11,8 @@ from lazyload.core.collector import collector_paused
 from lazyload.core.limits import GIB
 from lazyload.core.text import counted, listing, size, without_numbers
 from lazyload.planning.catalog import Catalog
-from lazyload.planning.offers import Target, distinct, offered_bytes
 from lazyload.planning.omissions import log_notes
+from lazyload.planning.specs import Target, distinct, distinct_bytes
 from lazyload.resources.gpus import describe_gpus
 
 SUMMARY = "describe a checkpoint from its headers, and say whether it fits the GPUs"
@@ -41,11 +41,11 @@ def run(options: argparse.Namespace) -> int:
 
 def _describe(catalog: Catalog) -> dict[str, Any]:
     layout = catalog.layout
-    ranks = [catalog.offers(rank, Target()) for rank in range(catalog.degree(Target()))]
+    ranks = [catalog.specs(rank, Target()) for rank in range(catalog.degree(Target()))]
     dtypes: Counter[str] = Counter()
-    for offers in ranks:
-        for offer in distinct(offers):
-            dtypes[offer.dtype.name] += offer.nbytes
+    for specs in ranks:
+        for spec in distinct(specs):
+            dtypes[spec.dtype.name] += spec.nbytes
     return {
         "path": layout.name,
         "family": layout.family,
@@ -54,11 +54,11 @@ def _describe(catalog: Catalog) -> dict[str, Any]:
         "key": layout.probe.key,
         "passed_over": dict(layout.probe.passed_over),
         "total_bytes": sum(dtypes.values()),
-        "rank_bytes": list(map(offered_bytes, ranks)),
+        "rank_bytes": list(map(distinct_bytes, ranks)),
         "dtype_bytes": dict(dtypes.most_common()),
         "tensors": {
-            name: {"dtype": offer.dtype.name, "shape": offer.shape, "nbytes": offer.nbytes}
-            for name, offer in ranks[0].items()
+            name: {"dtype": spec.dtype.name, "shape": spec.shape, "nbytes": spec.nbytes}
+            for name, spec in ranks[0].items()
         },
     }
 
@@ -66,7 +66,7 @@ def _describe(catalog: Catalog) -> dict[str, Any]:
 def _size_up(catalog: Catalog, target: Target) -> dict[str, Any]:
     ranks = range(catalog.degree(target))
     alike = len(ranks) != catalog.layout.world_size  # resharding gives all ranks the same shapes
-    nbytes = max(offered_bytes(catalog.offers(n, target)) for n in ([0] if alike else ranks))
+    nbytes = max(distinct_bytes(catalog.specs(n, target)) for n in ([0] if alike else ranks))
     gpus = describe_gpus(False)["gpus"]
     free = [gpu["free_bytes"] for gpu in gpus if not gpu["error"]]
     return {

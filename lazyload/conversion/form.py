@@ -10,7 +10,7 @@ from lazyload.layouts.base import Layout
 from lazyload.layouts.corrections import HF_CONFIG
 from lazyload.layouts.huggingface import HuggingFace, files, precision
 from lazyload.planning.catalog import Catalog
-from lazyload.planning.offers import Target
+from lazyload.planning.specs import Target
 
 
 @dataclass(frozen=True)

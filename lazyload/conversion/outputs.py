@@ -17,9 +17,9 @@ from lazyload.formats.writers import Entry, SafetensorsWriter, Writer
 from lazyload.layouts import converted, deepspeed
 from lazyload.layouts.huggingface.files import part_file
 from lazyload.planning.catalog import Catalog
-from lazyload.planning.offers import Offers
 from lazyload.planning.planner import Plan, plan_reads
 from lazyload.planning.requests import Medium, Place, request_whole
+from lazyload.planning.specs import TensorSpecs
 
 WRITERS: dict[str, type[Writer]] = {"safetensors": SafetensorsWriter, "pt": TorchWriter}
 DEFAULT_TAG = "1"
@@ -58,11 +58,13 @@ def plan_outputs(
             layout.shard(rank if degree == layout.world_size else 0).tensors
         )
 
-    def content(rank: int, chosen: Offers | None, part: int, parts: int) -> tuple[Writer, Plan]:
-        offers = chosen or catalog.offers(rank, target)
-        ties = {name: offer.name for name, offer in offers.items() if offer.name != name}
+    def content(
+        rank: int, chosen: TensorSpecs | None, part: int, parts: int
+    ) -> tuple[Writer, Plan]:
+        specs = chosen or catalog.specs(rank, target)
+        ties = {name: spec.name for name, spec in specs.items() if spec.name != name}
         stored = stored_names(rank)
-        rules = {name: catalog.rule_for(stored.get(name, name)) for name in offers}
+        rules = {name: catalog.rule_for(stored.get(name, name)) for name in specs}
         stamp = Stamp(
             identity.conversion,
             layout.family,
@@ -73,27 +75,27 @@ def plan_outputs(
             scheme,
             {},
             {name: rule for name, rule in rules.items() if rule is not None},
-            frozenset(name for name in offers if layout.is_linear(stored.get(name, name))),
+            frozenset(name for name in specs if layout.is_linear(stored.get(name, name))),
             ties,
             identity.witness,
         )
-        entries = {name: Entry(o.dtype, o.shape, o.nbytes) for name, o in offers.items()}
+        entries = {name: Entry(o.dtype, o.shape, o.nbytes) for name, o in specs.items()}
         writer = WRITERS[format](entries, stamp)
-        written = [offers[name] for name in writer.offsets]
-        by_first_name = {offer.name: offer for offer in written}
+        written = [specs[name] for name in writer.offsets]
+        by_first_name = {spec.name: spec for spec in written}
         return writer, plan_reads(by_first_name, request_whole(written, Place(Medium.FILE)))
 
     contents: dict[str, Content] = {}
     finals = {"latest": tag.encode()} if format == "pt" else {}
     if form.max_shard_bytes:
-        offers = catalog.offers(0, target)
-        groups = _group(offers, form.max_shard_bytes)
+        specs = catalog.specs(0, target)
+        groups = _group(specs, form.max_shard_bytes)
         weight_map = {}
         for part, names in enumerate(groups):
             name = part_file(part, len(groups), form.stem)
-            contents[name] = partial(content, 0, {n: offers[n] for n in names}, part, len(groups))
+            contents[name] = partial(content, 0, {n: specs[n] for n in names}, part, len(groups))
             weight_map.update(dict.fromkeys(names, name))
-        metadata = {"total_size": sum(offer.nbytes for offer in offers.values())}
+        metadata = {"total_size": sum(spec.nbytes for spec in specs.values())}
         finals[index_file(form.stem)] = json.dumps(
             {"metadata": metadata, "weight_map": weight_map}, indent=2
         ).encode()
@@ -115,18 +117,18 @@ def plan_outputs(
     return outputs, {posixpath.join(folder, name): data for name, data in finals.items()}
 
 
-def _group(offers: Offers, max_bytes: int) -> list[list[str]]:
+def _group(specs: TensorSpecs, max_bytes: int) -> list[list[str]]:
     """A tensor above the limit gets a file of its own. The results of one read stay together."""
     units: list[list[str]] = []
-    for name, offer in offers.items():
-        if offer.quantizing and offer.name != offer.quantizing.results[0]:
+    for name, spec in specs.items():
+        if spec.quantizing and spec.name != spec.quantizing.results[0]:
             units[-1].append(name)
         else:
             units.append([name])
     groups: list[list[str]] = []
     free_bytes = 0
     for unit in units:
-        nbytes = sum(offers[name].nbytes for name in unit)
+        nbytes = sum(specs[name].nbytes for name in unit)
         if nbytes > free_bytes or not groups:
             groups.append([])
             free_bytes = max_bytes

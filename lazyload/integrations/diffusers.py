@@ -11,7 +11,7 @@ from diffusers.models import modeling_utils
 
 from lazyload.integrations.seams import Seam, require_parameters, require_version
 from lazyload.integrations.weights import Weights
-from lazyload.lazy.state_dict import settle_model
+from lazyload.lazy.state_dict import materialize_model
 from lazyload.lazy.tensor import AssigningData
 
 LOWEST, BELOW, TESTED = "0.36", "1", "0.43"
@@ -46,7 +46,7 @@ def _load_model(weights: Weights, load: Any, given: dict[str, Any]) -> Any:
     if obstacle is None:
         with weights.open(files) as lazies, AssigningData():
             outcome = load_from(lazies)
-            settle_model(model)
+            materialize_model(model)
         return outcome
     weights.warn_of(obstacle)
     if weights.are_remote(files):

@@ -11,7 +11,7 @@ from transformers import modeling_utils
 
 from lazyload.integrations.seams import Seam, require_parameters, require_version
 from lazyload.integrations.weights import Weights
-from lazyload.lazy.state_dict import settle_model
+from lazyload.lazy.state_dict import materialize_model
 
 LOWEST, BELOW, TESTED = "5.1", "6", "5.27"
 _LOAD_MODEL = Seam(modeling_utils.PreTrainedModel, "_load_pretrained_model")
@@ -48,7 +48,7 @@ def _load_model(weights: Weights, load: Any, given: dict[str, Any]) -> Any:
         return load(**{**given, "state_dict": weights.read_whole(files), "checkpoint_files": None})
     with weights.open(files) as lazies:
         outcome = load(**{**given, "state_dict": lazies})
-        settle_model(given["model"])
+        materialize_model(given["model"])
     return outcome
 
 

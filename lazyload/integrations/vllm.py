@@ -50,12 +50,12 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
             super().download_model(model_config)
 
     def load_weights(self, model: Any, model_config: Any) -> None:
-        from lazyload.lazy.state_dict import settle_model
+        from lazyload.lazy.state_dict import materialize_model
         from lazyload.lazy.tensor import AssigningData
 
         with AssigningData():
             super().load_weights(model, model_config)
-        settle_model(model)
+        materialize_model(model)
 
     def _get_weights_iterator(self, source: Any) -> Iterator[tuple[str, Any]]:
         if self.load_config.safetensors_load_strategy == "torchao":

@@ -12,7 +12,7 @@ from lazyload.core.text import log
 from lazyload.engine.engine import ReadOptions
 from lazyload.formats import open_file
 from lazyload.formats.payload import select
-from lazyload.planning.offers import Offers, Target, make_offers
+from lazyload.planning.specs import Target, TensorSpecs, make_specs
 from lazyload.storage.base import Folder
 from lazyload.storage.locate import folder_around
 
@@ -33,20 +33,20 @@ class Weights:
         """In the order of the frameworks' own loaders, where a later file wins."""
         paths = map(os.path.abspath, files)
         places = [self.remote.get(p) or (folder_around(p), os.path.basename(p)) for p in paths]
-        offers: Offers = {}
+        specs: TensorSpecs = {}
         with collector_paused():
-            for found in places[0][0].for_each(_offers_of, places):
-                offers.update(found)
-            return as_lazy(offers, self.reading, self.progress if progress else False)
+            for found in places[0][0].for_each(_specs_of, places):
+                specs.update(found)
+            return as_lazy(specs, self.reading, self.progress if progress else False)
 
     def are_remote(self, files: Iterable[str]) -> bool:
         return any(os.path.abspath(file) in self.remote for file in files)
 
     def read_whole(self, files: Iterable[str]) -> dict[str, torch.Tensor]:
-        from lazyload.lazy.tensor import settle
+        from lazyload.lazy.tensor import materialize
 
         with self.open(files) as lazies:
-            settle(lazies.values())
+            materialize(lazies.values())
         return dict(lazies)
 
     def warn_of(self, option: str) -> None:
@@ -57,10 +57,10 @@ class Weights:
             )
 
 
-def _offers_of(place: tuple[Folder, str]) -> Offers:
+def _specs_of(place: tuple[Folder, str]) -> TensorSpecs:
     folder, name = place
     source = folder.file(name)
     tensors = select(open_file(source), "", may_be_empty=True).tensors
     if name.endswith(".safetensors"):
         tensors = dict(sorted(tensors.items()))
-    return make_offers(source.name, tensors, Target(), lambda _: False)
+    return make_specs(source.name, tensors, Target(), lambda _: False)

@@ -20,10 +20,10 @@ from lazyload.engine.words import Move
 from lazyload.errors import CheckpointError, Overflow
 from lazyload.lazy.recipe import Part, Recipe
 from lazyload.planning.checks import is_nearly_whole
-from lazyload.planning.offers import Offer, Offers, distinct
 from lazyload.planning.planner import plan_reads
 from lazyload.planning.requests import Medium, Place, Request, request_whole
 from lazyload.planning.route import is_direct
+from lazyload.planning.specs import TensorSpec, TensorSpecs, distinct
 from lazyload.runtime import devices, memory, places
 from lazyload.runtime.cast import cast_refusal, check_range
 from lazyload.runtime.execute import Executor
@@ -35,10 +35,10 @@ class Reader:
     """With `is_strict`, casts follow load_into's rules. Otherwise they follow torch's."""
 
     def __init__(
-        self, offers: Offers, options: ReadOptions, progress: Progress, is_strict: bool = False
+        self, specs: TensorSpecs, options: ReadOptions, progress: Progress, is_strict: bool = False
     ) -> None:
         self.is_strict, self.unknown_operations = is_strict, 0
-        self._offers, self._options, self._progress = offers, options, progress
+        self._specs, self._options, self._progress = specs, options, progress
         self._lock, self._pid = threading.RLock(), os.getpid()
         self._engine: Engine | None = None
         self._is_closed, self._read_bytes, self._checked_bytes = False, 0, 0
@@ -92,12 +92,10 @@ class Reader:
         finally:
             self._leave()
 
-    def read_whole(self, offer: Offer, device: torch.device) -> torch.Tensor:
+    def read_whole(self, spec: TensorSpec, device: torch.device) -> torch.Tensor:
         """For values that are computed on the way, and so have no recipe."""
-        plan = plan_reads(
-            self._offers, [Request(offer.name, offer.dtype, places.new_place(device))]
-        )
-        tensors = places.allocate([offer], device)
+        plan = plan_reads(self._specs, [Request(spec.name, spec.dtype, places.new_place(device))])
+        tensors = places.allocate([spec], device)
         with self._warm_engine() as engine:
             Executor(engine, plan.requests).run(plan.reads, tensors, finish=False)
         return tensors[0]
@@ -148,8 +146,8 @@ class Reader:
             self._lock, self._pid, self._engine = threading.RLock(), os.getpid(), None
         with self._lock:
             if self._engine is None:
-                wanted = request_whole(distinct(self._offers), Place(Medium.HOST))
-                reads = plan_reads(self._offers, wanted).reads
+                wanted = request_whole(distinct(self._specs), Place(Medium.HOST))
+                reads = plan_reads(self._specs, wanted).reads
                 self._engine = Engine(reads, self._options, self._progress)
             self._lock.acquire()
             return self._engine

@@ -16,19 +16,19 @@ from lazyload.lazy.buffer import Buffer, View
 from lazyload.lazy.operations import dense_strides
 from lazyload.lazy.reader import Reader
 from lazyload.lazy.recipe import Geometry, recipe_of
-from lazyload.lazy.tensor import LazyTensor, settle
-from lazyload.planning.offers import Offer, Offers, distinct
+from lazyload.lazy.tensor import LazyTensor, materialize
 from lazyload.planning.planner import Plan
+from lazyload.planning.specs import TensorSpec, TensorSpecs, distinct
 from lazyload.resources.fit import check_fit
 from lazyload.runtime import devices
 from lazyload.runtime.dtensor import local_tensor
 
 
 class LazyStateDict(Dict[str, torch.Tensor]):
-    def __init__(self, offers: Offers, reader: Reader) -> None:
+    def __init__(self, specs: TensorSpecs, reader: Reader) -> None:
         with torch.inference_mode(False):
-            made = {offer.name: _lazy_tensor(offer, reader) for offer in distinct(offers)}
-        super().__init__((name, made[offer.name]) for name, offer in offers.items())
+            made = {spec.name: _lazy_tensor(spec, reader) for spec in distinct(specs)}
+        super().__init__((name, made[spec.name]) for name, spec in specs.items())
         self._reader = reader
         self._metadata: dict[str, Any] = {}  # the modules' versions, which load_state_dict reads
         self._hooks: list[Any] = []
@@ -46,7 +46,7 @@ class LazyStateDict(Dict[str, torch.Tensor]):
         try:
             if error_type is None:
                 held = [*LazyTensor.held.values(), *_lazies_in(self._modules)]
-                settle(lazy for lazy in held if lazy._view.buffer.reader is self._reader)
+                materialize(lazy for lazy in held if lazy._view.buffer.reader is self._reader)
                 self._reader.finish()
         finally:
             self._reader.close()
@@ -67,16 +67,16 @@ def _lazies_in(modules: Iterable[torch.nn.Module]) -> list[LazyTensor]:
     return [value for value in found if type(value) is LazyTensor]
 
 
-def _lazy_tensor(offer: Offer, reader: Reader) -> LazyTensor:
-    name, dtype, shape, _, tensor, quantizing = offer
-    source: Any = partial(reader.read_whole, offer)
+def _lazy_tensor(spec: TensorSpec, reader: Reader) -> LazyTensor:
+    name, dtype, shape, _, tensor, quantizing = spec
+    source: Any = partial(reader.read_whole, spec)
     if not (quantizing or isinstance(tensor, Summed)):
         source = recipe_of(name, tensor, dtype)
     buffer = Buffer(reader, source, prod(shape), devices.torch_dtype(dtype, name), devices.CPU)
     return LazyTensor(View(buffer, Geometry(shape, dense_strides(shape), 0)))
 
 
-def settle_model(model: torch.nn.Module) -> None:
+def materialize_model(model: torch.nn.Module) -> None:
     """Reads the parameters and buffers that are still lazy, once they are known to fit the host."""
     lazies = _lazies_in(model.modules())
     unread = {lazy._view for lazy in lazies if lazy._view.buffer.real is None}
@@ -88,4 +88,4 @@ def settle_model(model: torch.nn.Module) -> None:
         check_fit(
             type(model).__name__, {0: needs}, lambda _: "Load it to a GPU, or in a smaller dtype."
         )
-    settle(lazies)
+    materialize(lazies)

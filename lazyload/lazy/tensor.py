@@ -135,11 +135,11 @@ class AssigningData(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == _SET_DATA and type(args[1]) is LazyTensor:
-            settle(args[1:])
+            materialize(args[1:])
         return func(*args, **(kwargs or {}))
 
 
-def settle(tensors: Iterable[torch.Tensor]) -> None:
+def materialize(tensors: Iterable[torch.Tensor]) -> None:
     """Reads these, and makes each an ordinary tensor in place. A slice gets memory of its own."""
     lazies = list({id(t): t for t in tensors if type(t) is LazyTensor}.values())
     keep_all([lazy._view.buffer for lazy in lazies if lazy._view.covers_buffer])
@@ -164,14 +164,14 @@ def _call(func: Any, args: Any, kwargs: Any) -> Any:
         return func(*args, **kwargs)
     lazies = [leaf for leaf in tree_leaves((args, kwargs)) if type(leaf) is LazyTensor]
     if func == _SET_DATA:
-        settle(lazies)
+        materialize(lazies)
     elif name in _RESHAPE_IN_PLACE or (getattr(func, "__module__", None) or "").startswith(
         "torch.distributed"
     ):
         keep_all([lazy._view.buffer for lazy in lazies])
-        settle(lazies)
+        materialize(lazies)
     elif name in ("__deepcopy__", "__reduce_ex__") and args[0]._is_param:
-        settle(lazies)
+        materialize(lazies)
         return getattr(args[0], name)(*args[1:])
     elif name in ("new", "new_tensor") and type(args[0]) is LazyTensor:
         buffer = args[0]._view.buffer
@@ -180,7 +180,7 @@ def _call(func: Any, args: Any, kwargs: Any) -> Any:
         real = View.keep if name in _NEED_MEMORY else View.read
         args = [real(arg._view) if type(arg) is LazyTensor else arg for arg in args]
     elif torch.is_grad_enabled():  # autograd must not record what is going to be replaced
-        settle(lazy for lazy in lazies if lazy._is_param and lazy.requires_grad)
+        materialize(lazy for lazy in lazies if lazy._is_param and lazy.requires_grad)
     return func(*args, **kwargs)
 
 

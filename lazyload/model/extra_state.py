@@ -11,7 +11,7 @@ from lazyload.core.dtypes import DType
 from lazyload.core.limits import MAX_NESTING
 from lazyload.core.manifest import Joined, Stored, Summed
 from lazyload.formats.opaque import MAX_PLAIN_VALUES, Opaque, members, plain
-from lazyload.planning.offers import Offers
+from lazyload.planning.specs import TensorSpecs
 
 EXTRA_STATE = "_extra_state"
 _SCALARS = (type(None), bool, int, float, str, bytes, bytearray)
@@ -21,7 +21,7 @@ class ExtraState(NamedTuple):
     name: str
     module: nn.Module
     saved: Any  # as unpickled
-    tensor_names: list[str]  # the offers in it
+    tensor_names: list[str]  # the specs in it
 
     def value(self, tensors: Mapping[str, torch.Tensor]) -> Any:
         return _Builder(tensors.__getitem__).build(self.saved, self.name)
@@ -32,7 +32,7 @@ class _NotPlain(Exception):
 
 
 def find_extra_states(
-    model: nn.Module, offers: Offers, get_saved: Callable[[], Mapping[str, Any]]
+    model: nn.Module, specs: TensorSpecs, get_saved: Callable[[], Mapping[str, Any]]
 ) -> tuple[list[ExtraState], list[str]]:
     """Those that can be restored, and the names of the others."""
     modules = {
@@ -45,9 +45,9 @@ def find_extra_states(
     for name, module in modules.items():
         names: list[str] = []
         try:
-            value = offers[name].tensor if name in offers else saved[name]
+            value = specs[name].tensor if name in specs else saved[name]
             _Builder(names.append).build(value, name)
-            is_restored = all(each in offers for each in names)
+            is_restored = all(each in specs for each in names)
         except (KeyError, _NotPlain):
             is_restored = False
         if is_restored:

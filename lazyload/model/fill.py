@@ -35,8 +35,8 @@ def fill_model(match: Match, wanted: Wanted, read: Callable[[list[torch.Tensor]]
     by_name = dict(zip(wanted.on_host, on_host))
     for extra in match.extra_states:
         extra.module.set_extra_state(extra.value(by_name))
-    for entry, offer in match.long_tables.items():
-        take_repeated(entry, by_name[offer.name], wanted.placements[entry])
+    for entry, spec in match.long_tables.items():
+        take_repeated(entry, by_name[spec.name], wanted.placements[entry])
     for entry, new in arriving:
         entry.put(new)
     memory.mark_written(entry.tensor for entry, _ in arriving)  # it is no emptied model now

@@ -12,7 +12,7 @@ from lazyload.model.hooks import Hooks
 from lazyload.model.report import LoadReport, mismatch
 from lazyload.model.tensors import HOOKS_MAY_MEND, ModelTensor, find_tensors, looks_emptied
 from lazyload.model.ties import SameValues, restore_declared, untie_different
-from lazyload.planning.offers import Offer, Offers
+from lazyload.planning.specs import TensorSpec, TensorSpecs
 from lazyload.runtime.cast import cast_refusal
 
 # Models compute these tables themselves, and checkpoints carry them in any form or not at all.
@@ -26,11 +26,11 @@ class Match:
     source: str
     named: dict[str, ModelTensor]  # by their names in the state dict
     tensors: list[ModelTensor]  # all of the model's
-    loaded: dict[ModelTensor, Offer]
+    loaded: dict[ModelTensor, TensorSpec]
     pending: set[ModelTensor]  # those that only the model's own loading code can match
-    long_tables: dict[ModelTensor, Offer]  # rotary tables that may be the model's, repeated
+    long_tables: dict[ModelTensor, TensorSpec]  # rotary tables that may be the model's, repeated
     extra_states: list[ExtraState]
-    extra_offers: dict[str, Offer]
+    extra_specs: dict[str, TensorSpec]
     unrestored: list[str]  # extra state that the checkpoint lacks, or that is no plain data
     untied: list[str]
     is_emptied: bool  # what is not loaded may have no values
@@ -46,7 +46,7 @@ def match_model(
     source: str,
     model: torch.nn.Module,
     hooks: Hooks,
-    offers: Offers,
+    specs: TensorSpecs,
     saved_states: Callable[[], Mapping[str, Any]],
     strict: bool,
     same_values: SameValues,
@@ -54,27 +54,27 @@ def match_model(
     """Changes nothing in the model."""
     is_emptied = looks_emptied(model)
     declared = restore_declared(model, find_tensors(model), is_emptied)
-    (named, tensors), untied = untie_different(model, declared, offers, same_values)
-    common = {name: entry for name, entry in named.items() if name in offers}
-    loaded: dict[ModelTensor, Offer] = {}
+    (named, tensors), untied = untie_different(model, declared, specs, same_values)
+    common = {name: entry for name, entry in named.items() if name in specs}
+    loaded: dict[ModelTensor, TensorSpec] = {}
     long_tables, faults = {}, []
     for name, entry in common.items():
-        offer = offers[name]
-        if not entry.fault and name.endswith(ROTARY_TABLES) and offer.shape != entry.tensor.shape:
-            if _may_repeat(offer, entry.tensor):
-                long_tables[entry] = offer
-        elif not (fault := entry.fault or _misfit(offer, entry.tensor)):
-            loaded.setdefault(entry, offer)
+        spec = specs[name]
+        if not entry.fault and name.endswith(ROTARY_TABLES) and spec.shape != entry.tensor.shape:
+            if _may_repeat(spec, entry.tensor):
+                long_tables[entry] = spec
+        elif not (fault := entry.fault or _misfit(spec, entry.tensor)):
+            loaded.setdefault(entry, spec)
         elif not (
             name.startswith(hooks.prefixes) and (not entry.fault or entry.fault in HOOKS_MAY_MEND)
         ):
             faults.append(f"{name}: {fault}")
 
-    extra_states, unrestored = find_extra_states(model, offers, saved_states)
-    extra_offers = {name: offers[name] for extra in extra_states for name in extra.tensor_names}
+    extra_states, unrestored = find_extra_states(model, specs, saved_states)
+    extra_specs = {name: specs[name] for extra in extra_states for name in extra.tensor_names}
     matched, exempt = set(common.values()), (*hooks.prefixes, *unrestored)
     missing = [name for name, entry in named.items() if entry not in matched]
-    unexpected = [name for name in offers if name not in named and name not in extra_offers]
+    unexpected = [name for name in specs if name not in named and name not in extra_specs]
     report = tolerate(
         LoadReport(
             *([n for n in names if not n.startswith(exempt)] for names in (missing, unexpected))
@@ -91,7 +91,7 @@ def match_model(
         pending,
         long_tables,
         extra_states,
-        extra_offers,
+        extra_specs,
         unrestored,
         untied,
         is_emptied,
@@ -106,20 +106,20 @@ def tolerate(report: LoadReport) -> LoadReport:
     )
 
 
-def _may_repeat(offer: Offer, table: torch.Tensor) -> bool:
-    if not len(offer.shape) == table.dim() == 1:
+def _may_repeat(spec: TensorSpec, table: torch.Tensor) -> bool:
+    if not len(spec.shape) == table.dim() == 1:
         return False
-    return 0 < len(table) < offer.shape[0] and offer.shape[0] % len(table) == 0
+    return 0 < len(table) < spec.shape[0] and spec.shape[0] % len(table) == 0
 
 
-def _misfit(offer: Offer, tensor: torch.Tensor) -> str:
+def _misfit(spec: TensorSpec, tensor: torch.Tensor) -> str:
     faults = []
-    if offer.shape != tensor.shape:
+    if spec.shape != tensor.shape:
         faults.append(
-            f"shape {list(offer.shape)} in the checkpoint, {list(tensor.shape)} in the model"
+            f"shape {list(spec.shape)} in the checkpoint, {list(tensor.shape)} in the model"
         )
-    refusal = cast_refusal(offer.dtype, tensor.dtype)
+    refusal = cast_refusal(spec.dtype, tensor.dtype)
     if refusal:
         dtype = str(tensor.dtype).rpartition(".")[2]
-        faults.append(f"{offer.dtype} in the checkpoint, {dtype} in the model ({refusal})")
+        faults.append(f"{spec.dtype} in the checkpoint, {dtype} in the model ({refusal})")
     return "; ".join(faults)

@@ -15,8 +15,8 @@ from lazyload.model.aliases import Alias, find_aliases
 from lazyload.model.match import Match
 from lazyload.model.report import LoadReport, mismatch
 from lazyload.model.tensors import SHAPELESS, ModelTensor
-from lazyload.planning.offers import Offer
 from lazyload.planning.requests import Request
+from lazyload.planning.specs import TensorSpec
 from lazyload.runtime import devices, memory, places
 from lazyload.runtime.dtensor import is_dtensor, local_boxes, local_tensor
 
@@ -43,7 +43,7 @@ class Wanted:
     shapeless: dict[ModelTensor, Placement]  # those of lazy modules
     aliases: dict[ModelTensor, Alias | None]
     requests: list[Request]  # for `Match.loaded`, and then for `on_host`
-    on_host: dict[str, Offer]  # the tensors of extra states, and long tables
+    on_host: dict[str, TensorSpec]  # the tensors of extra states, and long tables
     other_needs: list[tuple[str, int]]  # of tensors that are only moved or cast
 
 
@@ -52,7 +52,7 @@ def model_requests(match: Match, device: torch.device | None, dtype: DType | Non
     default_device = lru_cache(maxsize=None)(devices.resolve_device)
     placements, shapeless = {}, {}
     for entry in match.tensors:
-        old, offer = entry.tensor, match.loaded.get(entry)
+        old, spec = entry.tensor, match.loaded.get(entry)
         if entry.fault == SHAPELESS:
             where = device or (default_device(None) if old.device.type == "meta" else old.device)
             is_float = old.dtype.is_floating_point
@@ -60,9 +60,9 @@ def model_requests(match: Match, device: torch.device | None, dtype: DType | Non
             shapeless[entry] = Placement(where, to)
         if entry.fault:
             continue
-        if offer or not old.is_meta or entry in match.long_tables or entry in match.pending:
+        if spec or not old.is_meta or entry in match.long_tables or entry in match.pending:
             where = device or (default_device(_mesh_device(old)) if old.is_meta else old.device)
-            placements[entry] = Placement(where, _new_dtype(old, offer, dtype))
+            placements[entry] = Placement(where, _new_dtype(old, spec, dtype))
     _refuse_to_replace_wrappers(match.source, placements)
     aliases = find_aliases(
         (e for e in match.tensors if e not in match.loaded and e not in match.pending),
@@ -71,12 +71,12 @@ def model_requests(match: Match, device: torch.device | None, dtype: DType | Non
     placements = {entry: to for entry, to in placements.items() if not aliases.get(entry)}
 
     requests: list[Request] = []
-    for entry, offer in match.loaded.items():
+    for entry, spec in match.loaded.items():
         if is_dtensor(entry.tensor):
-            requests += _shard_requests(entry, offer, placements[entry])
+            requests += _shard_requests(entry, spec, placements[entry])
         else:
-            requests.append(_request(entry, offer, placements[entry]))
-    on_host = {**match.extra_offers, **{offer.name: offer for offer in match.long_tables.values()}}
+            requests.append(_request(entry, spec, placements[entry]))
+    on_host = {**match.extra_specs, **{spec.name: spec for spec in match.long_tables.values()}}
     requests += places.request_new(list(on_host.values()), devices.CPU)
     other_needs = [
         (str(placement.device), _growth_bytes(entry, placement))
@@ -90,17 +90,17 @@ def _mesh_device(tensor: Any) -> str | None:
     return tensor.device_mesh.device_type if is_dtensor(tensor) else None
 
 
-def _new_dtype(old: torch.Tensor, offer: Offer | None, cast: DType | None) -> torch.dtype:
+def _new_dtype(old: torch.Tensor, spec: TensorSpec | None, cast: DType | None) -> torch.dtype:
     if not cast:
         return old.dtype
-    if not offer:
+    if not spec:
         follows = isinstance(old, torch.nn.Parameter) and old.is_floating_point()
         return devices.torch_dtype(cast, "dtype") if follows else old.dtype
-    if offer.dtype.kind != "float" or offer.quantizing:
+    if spec.dtype.kind != "float" or spec.quantizing:
         return old.dtype
-    if offer.dtype is not cast and old.element_size() > offer.dtype.itemsize:
+    if spec.dtype is not cast and old.element_size() > spec.dtype.itemsize:
         return old.dtype  # a stored scale, which the model's dtype holds as well
-    return devices.torch_dtype(offer.dtype, offer.name)
+    return devices.torch_dtype(spec.dtype, spec.name)
 
 
 def _refuse_to_replace_wrappers(source: str, placements: dict[ModelTensor, Placement]) -> None:
@@ -115,25 +115,25 @@ def _refuse_to_replace_wrappers(source: str, placements: dict[ModelTensor, Place
         raise mismatch(source, LoadReport([], []), faults, has_common_names=True)
 
 
-def _request(entry: ModelTensor, offer: Offer, placement: Placement) -> Request:
+def _request(entry: ModelTensor, spec: TensorSpec, placement: Placement) -> Request:
     old, held_bytes = entry.tensor, _held_bytes(entry, placement)
-    dtype = devices.dtype_of(placement.dtype) or offer.dtype
+    dtype = devices.dtype_of(placement.dtype) or spec.dtype
     if held_bytes and old.device.type == "cpu" and not memory.is_wrapper(old):
         held_bytes = native.resident_bytes(old.data_ptr(), held_bytes)  # not the untouched pages
     if placement.keeps(entry):
-        return Request(offer.name, dtype, places.place_of(entry.target, held_bytes))
+        return Request(spec.name, dtype, places.place_of(entry.target, held_bytes))
     place = places.new_place(placement.device, held_bytes)
     if not old.is_contiguous():
         place = places.with_strides(place, _dense_like(old), dtype.itemsize)
-    return Request(offer.name, dtype, place)
+    return Request(spec.name, dtype, place)
 
 
-def _shard_requests(entry: ModelTensor, offer: Offer, placement: Placement) -> list[Request]:
-    if offer.quantizing:
+def _shard_requests(entry: ModelTensor, spec: TensorSpec, placement: Placement) -> list[Request]:
+    if spec.quantizing:
         raise UsageError(f"{entry.name} is a DTensor, which quantize can't fill.")
-    dtype = devices.dtype_of(placement.dtype) or offer.dtype
+    dtype = devices.dtype_of(placement.dtype) or spec.dtype
     place = places.new_place(placement.device, _held_bytes(entry, placement))
-    return [Request(offer.name, dtype, place, box) for box, _ in local_boxes(entry.tensor)]
+    return [Request(spec.name, dtype, place, box) for box, _ in local_boxes(entry.tensor)]
 
 
 def _dense_like(tensor: torch.Tensor) -> torch.Tensor:

@@ -14,14 +14,14 @@ from lazyload.engine.engine import ReadOptions
 from lazyload.engine.progress import Progress
 from lazyload.errors import CheckpointError
 from lazyload.lazy.reader import Reader
-from lazyload.lazy.state_dict import LazyStateDict, settle_model
-from lazyload.lazy.tensor import AssigningData, settle
+from lazyload.lazy.state_dict import LazyStateDict, materialize_model
+from lazyload.lazy.tensor import AssigningData, materialize
 from lazyload.model.fill import finish_model, take_repeated, unset_buffers
 from lazyload.model.match import ROTARY_TABLES, Match, tolerate
 from lazyload.model.placement import Wanted
 from lazyload.model.report import LoadReport, mismatch
 from lazyload.model.tensors import ModelTensor
-from lazyload.planning.offers import Offers
+from lazyload.planning.specs import TensorSpecs
 from lazyload.runtime import memory
 from lazyload.runtime.dtensor import local_tensor
 
@@ -30,7 +30,7 @@ def load_through_hooks(
     model: nn.Module,
     match: Match,
     wanted: Wanted,
-    offers: Offers,
+    specs: TensorSpecs,
     versions: dict[str, Any],
     strict: bool,
     reading: ReadOptions,
@@ -39,16 +39,16 @@ def load_through_hooks(
     unset = unset_buffers(match)
     were_meta = _give_memory(match, wanted)
     with LazyStateDict(
-        offers, Reader(offers, reading, _Borrowed(progress), is_strict=True)
+        specs, Reader(specs, reading, _Borrowed(progress), is_strict=True)
     ) as lazies:
-        for entry, offer in match.long_tables.items():
-            take_repeated(entry, lazies[offer.name] + 0, wanted.placements[entry])
+        for entry, spec in match.long_tables.items():
+            take_repeated(entry, lazies[spec.name] + 0, wanted.placements[entry])
         state = _state_for(match, lazies)
         state._metadata = {**_versions_that_match(model, match), **versions}
         is_inference = any(not e.fault and e.tensor.is_inference() for e in match.tensors)
         with torch.inference_mode() if is_inference else nullcontext(), AssigningData():
             outcome = _load(model, state)
-        settle_model(model)
+        materialize_model(model)
 
     missing = [name for name in outcome[0] if name not in match.unrestored]
     unmatched = {match.named.get(name) for name in missing}
@@ -120,7 +120,7 @@ def _state_for(match: Match, lazies: LazyStateDict) -> Any:
             del state[name]
     for extra in match.extra_states:
         tensors = {name: state.pop(name).clone() for name in extra.tensor_names}
-        settle(tensors.values())
+        materialize(tensors.values())
         state[extra.name] = extra.value(tensors)
     for name in [name for name in state if name.startswith(tuple(match.unrestored))]:
         del state[name]

@@ -7,9 +7,9 @@ from typing import Callable, Iterator
 from torch import nn
 
 from lazyload.model.tensors import Holder, ModelTensor, ModelTensors
-from lazyload.planning.offers import Offer, Offers
+from lazyload.planning.specs import TensorSpec, TensorSpecs
 
-SameValues = Callable[[Offer, Offer], bool]
+SameValues = Callable[[TensorSpec, TensorSpec], bool]
 
 
 def restore_declared(model: nn.Module, tensors: ModelTensors, is_emptied: bool) -> ModelTensors:
@@ -32,14 +32,14 @@ def restore_declared(model: nn.Module, tensors: ModelTensors, is_emptied: bool) 
 
 
 def untie_different(
-    model: nn.Module, tensors: ModelTensors, offers: Offers, same_values: SameValues
+    model: nn.Module, tensors: ModelTensors, specs: TensorSpecs, same_values: SameValues
 ) -> tuple[ModelTensors, list[str]]:
     """Also gives the names that are untied. A name that the file lacks stays with the first."""
     groups: dict[ModelTensor, list[list[str]]] = {}
     for name, entry in tensors.named.items():
-        if name in offers and not entry.fault:
+        if name in specs and not entry.fault:
             known = groups.setdefault(entry, [])
-            alike = (group for group in known if same_values(offers[group[0]], offers[name]))
+            alike = (group for group in known if same_values(specs[group[0]], specs[name]))
             group = next(alike, None) if known else None
             if group:
                 group.append(name)

@@ -8,8 +8,8 @@ from dataclasses import replace
 from lazyload.core.text import size
 from lazyload.errors import CheckpointError
 from lazyload.planning.catalog import Catalog
-from lazyload.planning.offers import Target, offered_bytes
 from lazyload.planning.quantization import SCHEMES
+from lazyload.planning.specs import Target, distinct_bytes
 
 MAX_DEGREE_FACTOR = 16
 MAX_SUGGESTED_DEGREE = 128
@@ -17,7 +17,7 @@ MAX_SUGGESTED_DEGREE = 128
 
 def advise(catalog: Catalog, rank: int, target: Target, share: float) -> str:
     """The smallest change of `world_size` for each `quantize` that would shrink a rank enough."""
-    budget_bytes = share * offered_bytes(catalog.offers(rank, target))
+    budget_bytes = share * distinct_bytes(catalog.specs(rank, target))
     degree, choices = catalog.degree(target), []
     degrees = range(degree, min(degree * MAX_DEGREE_FACTOR, max(degree, MAX_SUGGESTED_DEGREE)) + 1)
     schemes = [None, *SCHEMES.values()]
@@ -25,7 +25,7 @@ def advise(catalog: Catalog, rank: int, target: Target, share: float) -> str:
         for world_size in degrees:
             other = replace(target, world_size=world_size, scheme=scheme)
             with suppress(CheckpointError):
-                nbytes = offered_bytes(catalog.offers(0, other))
+                nbytes = distinct_bytes(catalog.specs(0, other))
                 if nbytes <= budget_bytes:
                     quantize = f', quantize="{scheme.name}"' if scheme else ""
                     choices.append(f"world_size={world_size}{quantize} ({size(nbytes)} a rank)")

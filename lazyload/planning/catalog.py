@@ -1,4 +1,4 @@
-"""An opened checkpoint with the caller's rules, and what it offers to each rank."""
+"""An opened checkpoint with the caller's rules, and the tensors that it has for each rank."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from lazyload.core.text import counted
 from lazyload.errors import CheckpointError
 from lazyload.layouts.base import Layout
 from lazyload.planning.fp8 import scale_rule
-from lazyload.planning.offers import Offers, Target, make_offers
 from lazyload.planning.quantization import saved_scheme
 from lazyload.planning.reshard import reshard
 from lazyload.planning.selection import Selection
+from lazyload.planning.specs import Target, TensorSpecs, make_specs
 from lazyload.rules import Rule, RuleIndex
 
 
@@ -65,7 +65,7 @@ class Catalog:
             )
         return given
 
-    def offers(self, rank: int, target: Target) -> Offers:
+    def specs(self, rank: int, target: Target) -> TensorSpecs:
         layout, degree = self.layout, self.degree(target)
         is_saved = degree == layout.world_size
         shards = [s.tensors for s in ([layout.shard(rank)] if is_saved else layout.all_shards())]
@@ -77,9 +77,9 @@ class Catalog:
         if not is_saved:
             tensors = reshard(self.name, shards, self.rule_for, rank, degree)
         if not self.selection:
-            return make_offers(self.name, tensors, target, layout.is_linear)
+            return make_specs(self.name, tensors, target, layout.is_linear)
         renamed = {new: tensors[name] for new, name in stored.items()}
-        return make_offers(self.name, renamed, target, lambda new: layout.is_linear(stored[new]))
+        return make_specs(self.name, renamed, target, lambda new: layout.is_linear(stored[new]))
 
     def stored_names(self, names: Collection[str]) -> dict[str, str]:
         """Those of a shard that are wanted, by their new names. Empty if all are, as they are."""

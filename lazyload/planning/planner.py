@@ -11,10 +11,10 @@ from typing import Iterable, Iterator, Mapping, NamedTuple, Sequence
 from lazyload.core.dtypes import DType
 from lazyload.core.manifest import Summed, Tensor
 from lazyload.core.views import crop_any
-from lazyload.planning.offers import Offer, Offers, Quantizing
 from lazyload.planning.quantization import Scheme
 from lazyload.planning.requests import Request
 from lazyload.planning.route import is_direct
+from lazyload.planning.specs import Quantizing, TensorSpec, TensorSpecs
 
 _new = tuple.__new__  # skips a named tuple's own constructor, which is Python code
 
@@ -44,26 +44,26 @@ class Plan:
 
 
 def plan_reads(
-    offers: Offers, requests: Sequence[Request], other_needs: Iterable[tuple[str, int]] = ()
+    specs: TensorSpecs, requests: Sequence[Request], other_needs: Iterable[tuple[str, int]] = ()
 ) -> Plan:
     """`other_needs` are bytes by device that the destination takes besides its requests."""
     reads: list[Read] = []
     allocations: dict[str, list[int]] = defaultdict(list)
-    quantized: dict[Quantizing, list[tuple[Offer, int]]] = defaultdict(list)
+    quantized: dict[Quantizing, list[tuple[TensorSpec, int]]] = defaultdict(list)
     for index, (name, dtype, place, box) in enumerate(requests):
-        offer = offers[name]
-        first_name, offered_dtype, shape, nbytes, tensor, quantizing = offer
+        spec = specs[name]
+        first_name, own_dtype, shape, nbytes, tensor, quantizing = spec
         if box is not None:
             if quantizing:
                 raise ValueError(f"{name!r} is quantized on the way, so it comes only whole")
             tensor = crop_any(tensor, box)
             shape = tensor.shape
-        if box is not None or dtype is not offered_dtype:
+        if box is not None or dtype is not own_dtype:
             nbytes = prod(shape) * dtype.itemsize
         held_bytes = place.held_bytes
         allocations[place.device].append(nbytes - held_bytes if nbytes > held_bytes else 0)
         if quantizing:
-            quantized[quantizing].append((offer, index))
+            quantized[quantizing].append((spec, index))
         else:
             direct = is_direct(tensor, dtype, None, place)
             reads.append(_new(Read, (first_name, tensor, dtype, None, (index,), direct)))
@@ -77,16 +77,16 @@ def plan_reads(
 
 
 def _quantizing_reads(
-    how: Quantizing, wanted: list[tuple[Offer, int]], requests: Sequence[Request]
+    how: Quantizing, wanted: list[tuple[TensorSpec, int]], requests: Sequence[Request]
 ) -> Iterator[Read]:
     """One read serves one request for each of a weight's results."""
     tensor = wanted[0][0].tensor
-    by_result = [[index for offer, index in wanted if offer.name == n] for n in how.results]
+    by_result = [[index for spec, index in wanted if spec.name == n] for n in how.results]
     for serves in zip_longest(*by_result):
         direct = all(
             is_direct(tensor, how.dtype, how.scheme, requests[index].place)
-            and requests[index].dtype is offer.dtype  # the engine does not cast what it quantized
-            for offer, index in wanted
+            and requests[index].dtype is spec.dtype  # the engine does not cast what it quantized
+            for spec, index in wanted
             if index in serves
         )
         yield Read(how.name, tensor, how.dtype, how.scheme, serves, direct)

@@ -8,7 +8,7 @@ from typing import Iterable, NamedTuple
 from lazyload.core.dtypes import DType
 from lazyload.core.manifest import Shape
 from lazyload.core.views import Box
-from lazyload.planning.offers import Offer
+from lazyload.planning.specs import TensorSpec
 
 _new = tuple.__new__  # skips a named tuple's own constructor, which is Python code
 
@@ -30,11 +30,11 @@ class Place(NamedTuple):
 
 
 class Request(NamedTuple):
-    name: str  # of an offer
+    name: str  # of a spec
     dtype: DType
     place: Place
     box: Box | None = None  # None: all of it
 
 
-def request_whole(offers: Iterable[Offer], place: Place) -> list[Request]:
-    return [_new(Request, (offer.name, offer.dtype, place, None)) for offer in offers]
+def request_whole(specs: Iterable[TensorSpec], place: Place) -> list[Request]:
+    return [_new(Request, (spec.name, spec.dtype, place, None)) for spec in specs]

@@ -48,7 +48,7 @@ def reshard(
 ) -> dict[str, Tensor]:
     _check_agreement(source, shards)
     refusal = f"{source} can't be resharded from {counted(len(shards), 'rank')} to {world_size}"
-    rules = _settle_rules(refusal, shards[0], rule_for, merging=world_size % len(shards) != 0)
+    rules = _resolve_rules(refusal, shards[0], rule_for, merging=world_size % len(shards) != 0)
     result: dict[str, Tensor] = {}
     for name, rule in rules.items():
         copies = [shard[name] for shard in shards]
@@ -84,7 +84,7 @@ def _check_agreement(source: str, shards: Sequence[Tensors]) -> None:
             )
 
 
-def _settle_rules(
+def _resolve_rules(
     refusal: str, tensors: Tensors, rule_for: Callable[[str], Rule | None], merging: bool
 ) -> dict[str, Rule]:
     rules = {name: rule_for(name) for name in tensors}

@@ -10,8 +10,8 @@ from lazyload.core.limits import MIB
 from lazyload.core.manifest import Record
 from lazyload.core.views import views_of
 from lazyload.engine.engine import Engine
-from lazyload.planning.offers import Offers
 from lazyload.planning.planner import Plan, Read
+from lazyload.planning.specs import TensorSpecs
 from lazyload.runtime.execute import Executor
 from lazyload.runtime.places import allocate
 
@@ -21,16 +21,16 @@ BATCH_TENSORS = 1024
 
 
 def iterate(
-    engine: Engine, offers: Offers, plan: Plan, device: torch.device
+    engine: Engine, specs: TensorSpecs, plan: Plan, device: torch.device
 ) -> Iterator[tuple[str, torch.Tensor]]:
     names: dict[str, list[str]] = {}
-    for name, offer in offers.items():
-        names.setdefault(offer.name, []).append(name)
+    for name, spec in specs.items():
+        names.setdefault(spec.name, []).append(name)
     executor, batches = Executor(engine, plan.requests), list(_batches(plan.reads))
     last_use = {record: n for n, batch in enumerate(batches) for record in _records(batch)}
     for number, batch in enumerate(batches):
         wanted = {n: plan.requests[n].name for read in batch for n in read.serves if n is not None}
-        tensors = dict(zip(wanted, allocate((offers[name] for name in wanted.values()), device)))
+        tensors = dict(zip(wanted, allocate((specs[name] for name in wanted.values()), device)))
         executor.run(batch, tensors, finish=False)
         engine.finish({record for record in _records(batch) if last_use[record] == number})
         for index, first in wanted.items():

@@ -7,8 +7,8 @@ from typing import Iterable
 import torch
 
 from lazyload.core.views import unless_contiguous
-from lazyload.planning.offers import Offer
 from lazyload.planning.requests import Medium, Place, Request, request_whole
+from lazyload.planning.specs import TensorSpec
 from lazyload.runtime import devices, memory
 
 
@@ -34,17 +34,17 @@ def with_strides(place: Place, like: torch.Tensor, itemsize: int) -> Place:
     return place._replace(byte_strides=unless_contiguous(tuple(like.shape), strides, itemsize))
 
 
-def request_new(offers: list[Offer], device: torch.device) -> list[Request]:
+def request_new(specs: list[TensorSpec], device: torch.device) -> list[Request]:
     """Refuses, before anything is read, a dtype that this torch lacks."""
-    for dtype, name in {offer.dtype: offer.name for offer in reversed(offers)}.items():
+    for dtype, name in {spec.dtype: spec.name for spec in reversed(specs)}.items():
         devices.torch_dtype(dtype, name)
-    return request_whole(offers, new_place(device))
+    return request_whole(specs, new_place(device))
 
 
-def allocate(offers: Iterable[Offer], device: torch.device) -> list[torch.Tensor]:
+def allocate(specs: Iterable[TensorSpec], device: torch.device) -> list[torch.Tensor]:
     examples: dict[object, torch.Tensor] = {}  # empty_like takes half the time of empty
     empty_like, tensors = memory.empty_like, []
-    for name, dtype, shape, _, _, _ in offers:
+    for name, dtype, shape, _, _, _ in specs:
         example = examples.get((dtype, shape))
         if example is None:
             tensor = memory.empty(shape, devices.torch_dtype(dtype, name), device)

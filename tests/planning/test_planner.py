@@ -9,24 +9,24 @@ from numpy.testing import assert_array_equal
 
 from lazyload import Split
 from lazyload.core.dtypes import DTYPES
-from lazyload.planning.offers import Target, distinct, make_offers
 from lazyload.planning.planner import plan_reads
 from lazyload.planning.quantization import SCHEMES
 from lazyload.planning.requests import Medium, Place, Request, request_whole
 from lazyload.planning.reshard import reshard
+from lazyload.planning.specs import Target, distinct, make_specs
 
 HOST = Place(Medium.HOST, "cpu")
 MATRIX = MEMORY[:16_384].reshape(32, 512)
 
 
-def offers_of(tensors, **target):
-    return make_offers("source", tensors, Target(**target), lambda name: name.endswith("weight"))
+def specs_of(tensors, **target):
+    return make_specs("source", tensors, Target(**target), lambda name: name.endswith("weight"))
 
 
 @given(views(), st.data())
 def test_a_request_for_a_box_reads_just_that_box(array, data):
     box = data.draw(boxes_in(array.shape))
-    plan = plan_reads(offers_of({"a": unread(array)}), [Request("a", DTYPES["int32"], HOST, box)])
+    plan = plan_reads(specs_of({"a": unread(array)}), [Request("a", DTYPES["int32"], HOST, box)])
     (read,), expected = plan.reads, array[(*box, ...)]
     assert_array_equal(values(read.tensor), expected)
     assert plan.read_bytes == sum(plan.allocations["cpu"]) == expected.nbytes
@@ -49,15 +49,15 @@ def test_a_resharded_rank_has_its_slice_of_each_fused_part(saved, wanted, axis, 
 
 
 def test_tied_names_are_read_once():
-    offers = offers_of({"a": unread(MATRIX), "b": unread(MATRIX), "c": unread(MATRIX[1:])})
-    plan = plan_reads(offers, request_whole(distinct(offers), HOST))
+    specs = specs_of({"a": unread(MATRIX), "b": unread(MATRIX), "c": unread(MATRIX[1:])})
+    plan = plan_reads(specs, request_whole(distinct(specs), HOST))
     assert [read.name for read in plan.reads] == ["a", "c"]
 
 
 def test_memory_that_a_place_holds_is_not_needed_again():
-    offers = offers_of({"a": unread(MATRIX, "float32")}, dtype=DTYPES["float16"])
-    requests = request_whole(offers.values(), Place(Medium.GPU, "cuda:1", held_bytes=768))
-    allocations = plan_reads(offers, requests, [("cpu", 5)]).allocations
+    specs = specs_of({"a": unread(MATRIX, "float32")}, dtype=DTYPES["float16"])
+    requests = request_whole(specs.values(), Place(Medium.GPU, "cuda:1", held_bytes=768))
+    allocations = plan_reads(specs, requests, [("cpu", 5)]).allocations
     assert {device: sum(sizes) for device, sizes in allocations.items()} == {
         "cuda:1": 32_000,
         "cpu": 5,
@@ -65,12 +65,12 @@ def test_memory_that_a_place_holds_is_not_needed_again():
 
 
 def test_one_read_serves_a_quantized_weight_and_its_scales():
-    offers = offers_of({"a.weight": unread(MATRIX, "float32")}, scheme=SCHEMES["int4"])
-    shapes = {name: (offer.dtype.name, offer.shape) for name, offer in offers.items()}
+    specs = specs_of({"a.weight": unread(MATRIX, "float32")}, scheme=SCHEMES["int4"])
+    shapes = {name: (spec.dtype.name, spec.shape) for name, spec in specs.items()}
     assert shapes == {"a.weight": ("int8", (32, 256)), "a.weight_scale": ("float16", (32,))}
-    weight, scales = request_whole(offers.values(), HOST)
-    assert [read.serves for read in plan_reads(offers, [scales, weight]).reads] == [(1, 0)]
-    assert [read.serves for read in plan_reads(offers, [scales]).reads] == [(None, 0)]
+    weight, scales = request_whole(specs.values(), HOST)
+    assert [read.serves for read in plan_reads(specs, [scales, weight]).reads] == [(1, 0)]
+    assert [read.serves for read in plan_reads(specs, [scales]).reads] == [(None, 0)]
 
 
 @pytest.mark.parametrize(
@@ -86,6 +86,6 @@ def test_one_read_serves_a_quantized_weight_and_its_scales():
     ],
 )
 def test_the_route(array, medium, is_direct):
-    offers = offers_of({"a": unread(array)})
-    (read,) = plan_reads(offers, request_whole(offers.values(), Place(medium))).reads
+    specs = specs_of({"a": unread(array)})
+    (read,) = plan_reads(specs, request_whole(specs.values(), Place(medium))).reads
     assert read.is_direct is is_direct

@@ -36,7 +36,7 @@ class Quantizing(NamedTuple):
     results: tuple[str, ...]
 
 
-class Offer(NamedTuple):
+class TensorSpec(NamedTuple):
     """Tied names share one, which has the first of them."""
 
     name: str
@@ -47,16 +47,16 @@ class Offer(NamedTuple):
     quantizing: Quantizing | None = None
 
 
-Offers = Dict[str, Offer]
+TensorSpecs = Dict[str, TensorSpec]
 
 
-def make_offers(
+def make_specs(
     source: str, tensors: Mapping[str, Tensor], target: Target, is_linear: Callable[[str], bool]
-) -> Offers:
+) -> TensorSpecs:
     scheme, cast = target.scheme, target.dtype
     linear = scheme.select(source, tensors, is_linear) if scheme else ()
     uncast = stored_scales(tensors) | target.spared if cast else ()
-    offers: Offers = {}
+    specs: TensorSpecs = {}
     plain_names: dict[Tensor, str] = {}
     quantized_names: dict[Tensor, str] = {}
     for name, tensor in tensors.items():
@@ -65,26 +65,28 @@ def make_offers(
             dtype, nbytes = cast, prod(shape) * cast.itemsize
         if scheme and name in linear:
             made = _quantized(quantized_names.setdefault(tensor, name), tensor, dtype, scheme)
-            for (result, _, _), offer in zip(scheme.results(name, shape), made):
-                offers[result] = offers.get(offer.name, offer)
+            for (result, _, _), spec in zip(scheme.results(name, shape), made):
+                specs[result] = specs.get(spec.name, spec)
             continue
         first = plain_names.setdefault(tensor, name) if nbytes else name
         if first is name:
-            offers[name] = _new(Offer, (name, dtype, shape, nbytes, tensor, None))
+            specs[name] = _new(TensorSpec, (name, dtype, shape, nbytes, tensor, None))
         else:
-            offers[name] = offers[first]
-    return offers
+            specs[name] = specs[first]
+    return specs
 
 
-def distinct(offers: Offers) -> list[Offer]:
-    return [offer for name, offer in offers.items() if offer.name == name]
+def distinct(specs: TensorSpecs) -> list[TensorSpec]:
+    return [spec for name, spec in specs.items() if spec.name == name]
 
 
-def offered_bytes(offers: Offers) -> int:
-    return sum([offer.nbytes for offer in distinct(offers)])
+def distinct_bytes(specs: TensorSpecs) -> int:
+    return sum([spec.nbytes for spec in distinct(specs)])
 
 
-def _quantized(name: str, tensor: Tensor, dtype: DType, scheme: Scheme) -> list[Offer]:
+def _quantized(name: str, tensor: Tensor, dtype: DType, scheme: Scheme) -> list[TensorSpec]:
     results = scheme.results(name, tensor.shape)
     how = Quantizing(name, scheme, dtype, tuple(result for result, _, _ in results))
-    return [Offer(n, d, shape, prod(shape) * d.itemsize, tensor, how) for n, d, shape in results]
+    return [
+        TensorSpec(n, d, shape, prod(shape) * d.itemsize, tensor, how) for n, d, shape in results
+    ]
