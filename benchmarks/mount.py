@@ -10,9 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Iterator, NamedTuple
 
-from benchmarks.measure import ROOT
-
-SOURCE = ROOT.parent / "shared" / "tools" / "slowfs.c"
+SOURCE = Path(__file__).with_name("slowfs.c")
 
 
 class NoMount(Exception):
@@ -47,11 +45,10 @@ def slow_mount(folder: Path, milliseconds: float) -> Iterator[Path]:
 
 
 def _build(program: Path) -> Path:
-    if not SOURCE.exists():
-        raise NoMount("../shared/tools/slowfs.c is not here")
     try:
-        flags = subprocess.check_output(["pkg-config", "--cflags", "--libs", "fuse3"], text=True)
+        query = ["pkg-config", "--cflags", "--libs", "fuse3 >= 3.12"]
+        flags = subprocess.check_output(query, text=True)
     except (OSError, subprocess.CalledProcessError):
-        raise NoMount("FUSE is absent: it takes libfuse3-dev, fuse3 and pkg-config") from None
+        raise NoMount("FUSE 3.12 is absent: install libfuse3-dev, fuse3 and pkg-config") from None
     subprocess.run(["cc", "-O2", SOURCE, "-o", program, *shlex.split(flags)], check=True)
     return program
