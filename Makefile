@@ -48,6 +48,9 @@ lint: .venv/.installed
 	$(CXX) -std=c++17 -fsyntax-only -Wall -Wextra -Wpedantic -Wshadow -Werror \
 		-DPy_LIMITED_API=0x03080000 -Icsrc $(wildcard csrc/*.cpp tests/engine/*.cpp) \
 		-isystem "$$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
+	.venv/bin/clang-format --dry-run --Werror benchmarks/slowfs.c
+	$(CC) -std=c11 -fsyntax-only -Wall -Wextra -Wpedantic -Wshadow -Werror benchmarks/slowfs.c \
+		$$(pkg-config --cflags fuse3)
 
 benchmark: .venv/.installed
 	.venv/bin/pip install --quiet --editable '.[peers]'
@@ -66,7 +69,7 @@ fuzz: .venv/.installed
 # The S3 server that the tests start.
 minio:
 	@if [ -x .minio/bin/minio ] || command -v minio >/dev/null; then :; \
-	elif [ -z "$(CONDA)" ]; then echo "S3's tests need minio, micromamba or conda, and will skip."; \
+	elif [ -z "$(CONDA)" ]; then echo "S3's tests need minio, micromamba or conda."; [ "$$CI" != true ]; \
 	else $(CONDA) create --quiet --yes --prefix "$(CURDIR)/.minio" --override-channels \
 		--channel conda-forge minio-server; fi
 

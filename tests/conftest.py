@@ -1,6 +1,7 @@
 import os
 import re
 import signal
+import sys
 import uuid
 from pathlib import Path
 
@@ -24,6 +25,30 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def is_skip_allowed_in_ci(reason):
+    """Only for what CI can't install: a GPU, or a feature that this stack's versions lack."""
+    module = re.match(r"could not import '(\w+)", reason)
+    if module:  # the new stack runs the same tests, so a library that is forgotten shows there
+        return module[1] == "torch" or sys.version_info < (3, 10)
+    # What follows a colon is quoted from elsewhere. The suites of other make targets skip too.
+    own_words = reason.partition(":")[0]
+    return bool(re.search(r"\b(torch|GPUs?|this transformers)\b|`make test-", own_words))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if os.environ.get("CI") == "true" and report.skipped and not hasattr(report, "wasxfail"):
+        reason = re.sub("^Skipped: ", "", report.longrepr[2])
+        if not is_skip_allowed_in_ci(reason):
+            report.outcome = "failed"
+            report.longrepr = f"CI allows no such skip (see docs/testing.md): {reason}"
+    return report
+
+
+pytest_make_collect_report = pytest_runtest_makereport  # for a module that skips as a whole
 
 
 @pytest.fixture
