@@ -27,7 +27,7 @@ test-sat: .venv-sat/.installed
 	.venv-sat/bin/python -m pytest -m sat
 
 test-vllm: .venv-vllm/.installed
-	.venv-vllm/bin/python -m pytest -m vllm tests/integrations/test_vllm.py
+	.venv-vllm/bin/python -m pytest -m vllm tests/integrations/test_vllm.py tests/test_released.py
 
 # Runs on the Python that already has a CUDA build of torch, and installs nothing.
 gpu-test:

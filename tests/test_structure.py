@@ -4,41 +4,9 @@ import importlib
 import inspect
 import pkgutil
 
-import pytest
 from support import ROOT, python
 
 import lazyload
-
-TARGET = "world_size=None dtype=None quantize=None key=None rules=None"
-READING = "verify=True io='auto' progress=None"
-LOADING = f"rank=None device=None {TARGET} {READING}"
-TURNS = "group=None concurrency=1 timeout=600"
-# What programs may rely on, since a release had it.
-RELEASED = {
-    "lazyload:load_tp_checkpoint": f"path {LOADING} {TURNS}",
-    "lazyload:load_into": f"model path {LOADING} {TURNS} strict=True",
-    "lazyload:iter_tensors": f"path {LOADING}",
-    "lazyload:open_checkpoint": "path key=None rules=None",
-    "lazyload:convert": f"source destination {TARGET} {READING} format='safetensors' "
-    "max_shard_size=None force=False",
-    "lazyload:LoadReport": "missing_keys unexpected_keys",
-    "lazyload.errors:CheckpointError": "message",
-    "lazyload.rules:Split": "axis parts=(1,)",
-    "lazyload.rules:Unsettled": "reason",
-    "lazyload.layouts.base:Layout": "folder query",
-    "lazyload.layouts.base:by_heads": "heads source parts=(1,)",
-    "lazyload.layouts.base:count_ranks": "folder found file_name recorded",
-}
-
-
-@pytest.mark.parametrize("path", RELEASED)
-def test_released_names_keep_their_arguments(path):
-    module, name = path.split(":")
-    arguments = inspect.signature(getattr(importlib.import_module(module), name)).parameters
-    found = [n if a.default is a.empty else f"{n}={a.default!r}" for n, a in arguments.items()]
-    assert set(RELEASED[path].split()) <= set(found)
-    required = [argument for argument in RELEASED[path].split() if "=" not in argument]
-    assert required == [argument for argument in found if "=" not in argument]
 
 
 def test_no_folder_is_crowded():

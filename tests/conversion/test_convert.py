@@ -13,7 +13,6 @@ from ranks import free_port
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from support import (
-    ROOT,
     assert_same,
     flip_byte_of,
     glm_quantized,
@@ -100,18 +99,6 @@ def test_the_metadata_says_what_a_file_is(source, out):
     flip_byte_of(path, whole_glm()[name])
     with refused(name, "CRC"):
         load(out, 1)
-
-
-@pytest.mark.parametrize("format", FORMATS)
-def test_format_1_as_it_was_stored_still_opens(format):
-    stored = ROOT / "tests" / "format-1" / format
-    up, down = torch.arange(32.0).view(8, 4).half(), torch.arange(16.0).view(4, 4).half()
-    whole = {"a.up_proj.weight": up, "a.down_proj.weight": down, "norm": torch.ones(4)}
-    merged = load(stored, world_size=1)
-    assert_same(merged, {**whole, "tied": whole["norm"]})
-    assert merged["tied"] is merged["norm"]
-    assert torch.equal(load(stored, 1)["a.up_proj.weight"], up[[2, 3, 6, 7]])
-    assert "a.down_proj.weight_scale" in load(stored, 3, world_size=4, quantize="int8")
 
 
 def test_a_later_format_asks_for_an_upgrade(source, out):
