@@ -15,16 +15,18 @@ from benchmarks.measure import ROOT, prime_memory, set_cache
 
 LAZYLOAD = (sys.executable, "-m", "lazyload")
 ITERATE = "import lazyload, sys\nfor _ in lazyload.iter_tensors(sys.argv[1], device='cpu'): del _"
+PEERS = ("cp and sync", "import torch, alone")
 # Linux carries a peak over from the parent through fork and exec, so a small process measures it.
 MEASURE = """import resource, subprocess, sys
 subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
-def run(command: Sequence[object]) -> dict[str, Any]:
+def run(command: Sequence[object], checkout: Path | None) -> dict[str, Any]:
+    """Python finds lazyload in the working folder first."""
     started = time.perf_counter()
     arguments = [sys.executable, "-S", "-c", MEASURE, *map(str, command)]
-    kib = int(subprocess.check_output(arguments, cwd=ROOT))
+    kib = int(subprocess.check_output(arguments, cwd=checkout or ROOT))
     return {"seconds": time.perf_counter() - started, "rss_bytes": kib << 10}
 
 
@@ -42,30 +44,26 @@ def commands(shard: Path, many: Path, out: Path) -> dict[str, Sequence[object]]:
 
 
 def main() -> None:
-    parser = report.make_parser(__doc__)
+    parser = report.make_comparing_parser(__doc__, repeats=5)
     parser.add_argument("--layers", type=int, default=3, help="70 is the real size, 29.97 GiB")
-    parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     with report.scratch(options) as folder:
         one = glm.write_checkpoint(folder / "one", glm.shard_shapes(options.layers), 1)
         many = glm.write_checkpoint(folder / "many", glm.shard_shapes(glm.LAYERS, 32), glm.DEGREE)
         shard, out = glm.shard_path(one, 0), folder / "out"
         table, shard_bytes = commands(shard, many, out), shard.stat().st_size
-        trials: dict[str, list[Any]] = {name: [] for name in table}
-        for repeat in range(options.repeats):
-            for name in list(table)[:: -1 if repeat % 2 else 1]:
-                out.mkdir()
-                set_cache(folder, warm=False)
-                os.sync()
-                prime_memory(2 * shard_bytes if name == "cp and sync" else 1 << 30)
-                trials[name].append(run(table[name]))
-                shutil.rmtree(out)
+        entrants = report.entrants(options, [name for name in table if name not in PEERS], PEERS)
+        trials: dict[str, list[Any]] = {entrant.label: [] for entrant in entrants}
+        for entrant in report.alternating(entrants, options.repeats):
+            out.mkdir()
+            set_cache(folder, warm=False)
+            os.sync()
+            prime_memory(2 * shard_bytes if entrant.way == "cp and sync" else 1 << 30)
+            trials[entrant.label].append(run(table[entrant.way], entrant.checkout))
+            shutil.rmtree(out)
     results = {name: report.summarize(runs) for name, runs in trials.items()}
-    rows = [["command", "seconds", "range", "peak RSS, MiB"]]
-    for name, result in results.items():
-        times = [f"{result['seconds']:.2f}", report.spread(result)]
-        rows.append([name, *times, report.mib(result["rss_bytes"])])
-    report.print_table(f"A shard of {shard_bytes / 2**30:.2f} GiB, cold cache.", rows)
+    title = f"A shard of {shard_bytes / 2**30:.2f} GiB, cold cache."
+    report.print_ways(title, results, "peak RSS, MiB")
     report.finish(options, results)
 
 

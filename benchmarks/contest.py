@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import argparse
 import json
 import os
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, Callable, Sequence
 
 from benchmarks import report
@@ -16,33 +18,33 @@ TRIAL = "--trial"
 
 
 def contest(
+    options: argparse.Namespace,
     title: str,
     module: str,
     ways: Sequence[str],
     *arguments: object,
     ranks: int = 1,
-    repeats: int = 3,
 ) -> dict[str, Any]:
-    """The slowest rank's time, and the largest rank's memory. All ways must give one result."""
-    trials: dict[str, list[Any]] = {way: [] for way in ways}
-    for way in [way for _ in range(repeats) for way in ways]:
+    """The slowest rank's time, and the largest rank's memory. All ways must give one result.
+
+    The first way is ours, and the others are peers.
+    """
+    entrants = report.entrants(options, ways[:1], ways[1:])
+    trials: dict[str, list[Any]] = {entrant.label: [] for entrant in entrants}
+    for entrant in report.alternating(entrants, options.repeats):
+        start = partial(in_fresh_process, module, TRIAL, checkout=entrant.checkout)
         with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(ranks) as pool:
             started = [
-                pool.submit(in_fresh_process, module, TRIAL, rank, ranks, folder, way, *arguments)
+                pool.submit(start, rank, ranks, folder, entrant.way, *arguments)
                 for rank in range(ranks)
             ]
             found = [future.result() for future in started]
         worst = {key: max(each[key] for each in found) for key in ("seconds", "rss_bytes")}
-        trials[way].append({**worst, "digest": tuple(each["digest"] for each in found)})
+        trials[entrant.label].append({**worst, "digest": tuple(each["digest"] for each in found)})
     if len({trial["digest"] for runs in trials.values() for trial in runs}) > 1:
         raise SystemExit(f"{title}: the results differ.")
-    results = {way: report.summarize(runs) for way, runs in trials.items()}
-    rows = [["way", "seconds", "range", f"x {ways[0]}", "MiB beyond the weights"]]
-    for way, result in results.items():
-        seconds, memory = result["seconds"], report.mib(result["rss_bytes"])
-        ratio = seconds / results[ways[0]]["seconds"]
-        rows.append([way, f"{seconds:.3f}", report.spread(result), f"{ratio:.2f}", memory])
-    report.print_table(title, rows)
+    results = {label: report.summarize(runs) for label, runs in trials.items()}
+    report.print_ways(title, results, "MiB beyond the weights")
     return results
 
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import zipfile
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from benchmarks import glm, report
 from benchmarks.measure import in_fresh_process
-
-LOADERS = ("lazyload", "torch.load")
 
 
 def rezip(path: Path, compression: int, order: bytes) -> None:
@@ -36,20 +35,20 @@ def write_forms(folder: Path) -> list[Path]:
 
 
 def main() -> None:
-    options, results = report.make_parser(__doc__).parse_args(), {}
-    rows = [["form", "lazyload, seconds", "MiB", "torch.load, seconds", "MiB"]]
+    options, results = report.make_comparing_parser(__doc__, repeats=1).parse_args(), {}
+    entrants = report.entrants(options, ["lazyload"], ["torch.load"])
     with report.scratch(options) as folder:
         for path in write_forms(folder):
-            ours, theirs = results[path.stem] = [
-                in_fresh_process("benchmarks.trial", name, path, "cpu", "new", "warm")
-                for name in LOADERS
-            ]
-            if ours["digest"] != theirs["digest"]:
+            trials: dict[str, list[Any]] = {entrant.label: [] for entrant in entrants}
+            for entrant in report.alternating(entrants, options.repeats):
+                arguments = entrant.way, path, "cpu", "new", "warm"
+                trial = in_fresh_process("benchmarks.trial", *arguments, checkout=entrant.checkout)
+                trials[entrant.label].append(trial)
+            if len({trial["digest"] for runs in trials.values() for trial in runs}) > 1:
                 raise SystemExit(f"The loaders disagree on {path.name}.")
-            rows.append([path.stem])
-            for trial in (ours, theirs):
-                rows[-1] += f"{trial['seconds']:.2f}", report.mib(trial["rss_bytes"])
-    report.print_table("One tensor of 441 MiB, warm. Memory is beyond the result.", rows)
+            results[path.stem] = {label: report.summarize(runs) for label, runs in trials.items()}
+            title = f"One tensor of 441 MiB, warm: {path.stem}"
+            report.print_ways(title, results[path.stem], "MiB beyond the result")
     report.finish(options, results)
 
 

@@ -37,7 +37,7 @@ WAYS: dict[str, Any] = {
 }
 
 
-def trial(way: str, path: str) -> dict[str, Any]:
+def trial(way: str, path: str, layers: str, width: str) -> dict[str, Any]:
     def build(layers: int, width: int) -> torch.nn.Module:
         model = torch.nn.Sequential(
             *(torch.nn.Linear(width, width, False, "meta") for _ in range(layers))
@@ -48,7 +48,7 @@ def trial(way: str, path: str) -> dict[str, Any]:
         return model
 
     WAYS[way](build(1, 8), Path(path).parent / "tiny" / "model.safetensors")  # for the imports
-    model = build(LAYERS, WIDTH)
+    model = build(int(layers), int(width))
     set_cache(Path(path), warm=True)
     dist.barrier()
     with measured() as result:
@@ -57,13 +57,14 @@ def trial(way: str, path: str) -> dict[str, Any]:
 
 
 def main() -> None:
-    options = report.make_parser(__doc__).parse_args()
+    options = report.make_comparing_parser(__doc__, repeats=3).parse_args()
     with report.scratch(options) as folder:
         path = folder / "model.safetensors"
         save_file({f"{n}.weight": torch.rand(WIDTH, WIDTH) for n in range(LAYERS)}, path)
         (folder / "tiny").mkdir()
         save_file({"0.weight": torch.rand(8, 8)}, folder / "tiny" / path.name)
-        results = contest("FSDP2 on four ranks, warm", "benchmarks.fsdp", list(WAYS), path, ranks=4)
+        title, arguments = "FSDP2 on four ranks, warm", (path, LAYERS, WIDTH)
+        results = contest(options, title, "benchmarks.fsdp", list(WAYS), *arguments, ranks=4)
     report.finish(options, results)
 
 

@@ -38,7 +38,6 @@ class Loader:
     format: str
     modules: tuple[str, ...]  # imported before the clock starts
     read: Callable[[Task], Items]
-    checkout: Path | None = None  # for lazyload as another checkout has it
 
 
 def torch_load(path: Path, **options: Any) -> Any:

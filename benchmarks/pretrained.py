@@ -52,7 +52,7 @@ def trial(way: str, folder: str) -> dict[str, Any]:
 
 
 def main() -> None:
-    options, results = report.make_parser(__doc__).parse_args(), {}
+    options, results = report.make_comparing_parser(__doc__, repeats=3).parse_args(), {}
     for name in MODELS:
         with report.scratch(options) as folder:
             write_model(
@@ -60,7 +60,7 @@ def main() -> None:
             )
             title, path = f"{name}, bfloat16 to float16, warm", write_model(name, folder / "model")
             results[name] = contest(
-                title, "benchmarks.pretrained", ("lazyload", "transformers"), path
+                options, title, "benchmarks.pretrained", ("lazyload", "transformers"), path
             )
     report.finish(options, results)
 

@@ -12,11 +12,22 @@ import tempfile
 from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence, TypeVar
 
 from benchmarks.measure import MIB, ROOT
 
 PACKAGES = ("torch", "safetensors", "fastsafetensors", "runai-model-streamer", "tensorizer")
+OTHER = ", other checkout"
+T = TypeVar("T")
+
+
+class Entrant(NamedTuple):
+    way: str
+    checkout: Path | None = None  # whose lazyload to use, if not this one's
+
+    @property
+    def label(self) -> str:
+        return f"{self.way}{OTHER}" if self.checkout else self.way
 
 
 def make_parser(description: str | None) -> argparse.ArgumentParser:
@@ -26,6 +37,38 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
     )
     parser.add_argument("--json", type=Path, help="also write the figures and the hardware here")
     return parser
+
+
+def make_comparing_parser(description: str | None, repeats: int) -> argparse.ArgumentParser:
+    parser = make_parser(description)
+    parser.add_argument("--repeats", type=int, default=repeats)
+    parser.add_argument(
+        "--against", type=_built_checkout, metavar="FOLDER", help="also measure this checkout"
+    )
+    parser.add_argument("--no-peers", action="store_true", help="measure only lazyload")
+    return parser
+
+
+def _built_checkout(text: str) -> Path:
+    if not any(Path(text).glob("lazyload/_native*.so")):
+        raise argparse.ArgumentTypeError(
+            f"{text} is no built checkout. Run `python setup.py build_ext --inplace` there."
+        )
+    return Path(text).resolve()
+
+
+def entrants(
+    options: argparse.Namespace, ours: Iterable[str], peers: Iterable[str] = ()
+) -> list[Entrant]:
+    """Each of our ways in each checkout, and then the peers."""
+    checkouts = [None, options.against] if options.against else [None]
+    chosen = [Entrant(way, checkout) for way in ours for checkout in checkouts]
+    return chosen if options.no_peers else [*chosen, *map(Entrant, peers)]
+
+
+def alternating(items: Sequence[T], repeats: int) -> list[T]:
+    """Every second round runs backwards, so that a drift in the machine's speed favours none."""
+    return [item for repeat in range(repeats) for item in items[:: -1 if repeat % 2 else 1]]
 
 
 @contextmanager
@@ -76,7 +119,31 @@ def print_table(title: str, rows: Sequence[Sequence[object]]) -> None:
         print(f"| {' | '.join(padded)} |", flush=True)
 
 
-def finish(options: argparse.Namespace, results: object) -> None:
+def print_ways(title: str, results: Mapping[str, Any], memory: str) -> None:
+    """Times are also given as multiples of the first way's."""
+    first = next(iter(results))
+    rows = [["way", "seconds", "range", f"x {first}", memory]]
+    for way, result in results.items():
+        seconds, ratio = result["seconds"], result["seconds"] / results[first]["seconds"]
+        times = [f"{seconds:.3f}", spread(result), f"{ratio:.2f}"]
+        rows.append([way, *times, mib(result["rss_bytes"])])
+    print_table(title, rows)
+
+
+def _compared(results: Mapping[str, Any], case: str = "") -> Iterator[list[str]]:
+    for name, ours in results.items():
+        if "seconds" not in ours:
+            yield from _compared(ours, f"{case}{name}: ")
+        elif other := results.get(f"{name}{OTHER}"):
+            times = [f"{ours['seconds']:.3f}", f"{other['seconds']:.3f}"]
+            memory = [mib(ours["rss_bytes"]), mib(other["rss_bytes"])]
+            yield [f"{case}{name}", *times, f"{ours['seconds'] / other['seconds']:.2f}", *memory]
+
+
+def finish(options: argparse.Namespace, results: Any) -> None:
+    if getattr(options, "against", None):
+        header = ["case", "seconds", "other", "ratio", "MiB", "other"]
+        print_table(f"This checkout beside {options.against}", [header, *_compared(results)])
     machine = hardware()
     print("\n" + ", ".join(f"{key}: {value or 'none'}" for key, value in machine.items()))
     if options.json:

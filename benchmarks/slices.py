@@ -26,11 +26,12 @@ def trial(way: str, path: str, case: str) -> dict[str, Any]:
         with safe_open(path, "pt") as file:
             state = {name: file.get_tensor(name) for name in state}
     if case == "columns":
-        target = torch.ones(ROWS, COLUMNS // 2)
+        rows, columns = state["w"].shape
+        target = torch.ones(rows, columns // 2)
         with measured() as result:
-            target.copy_(state["w"][:, COLUMNS // 2 :])
+            target.copy_(state["w"][:, columns // 2 :])
         return {**result, "digest": digest({"": target})}
-    target = torch.ones(COUNT, 16, 64, dtype=torch.float16)
+    target = torch.ones(len(state), 16, 64, dtype=torch.float16)
     pairs = list(zip(target, (state[name] for name in sorted(state))))
     pairs[0][0].copy_(pairs[0][1].narrow(0, 0, 16))  # starts the engine
     with measured() as result:
@@ -48,17 +49,17 @@ def bare_reads(path: Path) -> float:
 
 
 def main() -> None:
-    options, results = report.make_parser(__doc__).parse_args(), {}
+    options, results = report.make_comparing_parser(__doc__, repeats=3).parse_args(), {}
     with report.scratch(options) as folder:
         path = folder / "a.safetensors"
         save_file({"w": torch.rand(ROWS, COLUMNS).half()}, path)
         title = "Half the columns of 192 MiB, cast to float32"
-        results["columns"] = contest(title, "benchmarks.slices", WAYS, path, "columns")
+        results["columns"] = contest(options, title, "benchmarks.slices", WAYS, path, "columns")
         save_file(
             {f"{n:06}": t.clone() for n, t in enumerate(torch.rand(COUNT, 32, 64).half())}, path
         )
         title = f"Half of each of {COUNT:,} tensors of 4 KiB"
-        results["many"] = many = contest(title, "benchmarks.slices", WAYS, path, "many")
+        results["many"] = many = contest(options, title, "benchmarks.slices", WAYS, path, "many")
         each = (many["lazyload"]["seconds"] - bare_reads(path)) / COUNT
         print(f"\nA narrow and a copy take {each * 1e6:.1f} µs beyond a bare read.")
     report.finish(options, results)

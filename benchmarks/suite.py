@@ -7,18 +7,18 @@ import math
 import sys
 import time
 from contextlib import nullcontext
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Iterable, NamedTuple
 
 import torch
 from safetensors.torch import save_file
 
 from benchmarks import glm, report
-from benchmarks.loaders import LIMITS, LOADERS, Loader
+from benchmarks.loaders import LIMITS, LOADERS
 from benchmarks.measure import digest, in_fresh_process, set_cache
 from benchmarks.mount import NoMount, slow_mount
+from benchmarks.report import Entrant
 
 
 class Case(NamedTuple):
@@ -79,7 +79,8 @@ def write_files(stem: Path, tensors: glm.Tensors, formats: set[str]) -> None:
     set_cache(stem.parent, warm=False)  # so that every format is cached by the same reads
 
 
-def entrants(case: Case, loaders: dict[str, Loader]) -> dict[str, Loader]:
+def ways_of(case: Case, loaders: Iterable[str]) -> tuple[list[str], list[str]]:
+    """Ours, and the peers with the hardware's limits."""
     left_out = ["lazyload, safetensors", "torch.load, defaults"]
     if case.files == "small":  # tensorizer's writer can't hold so many names
         left_out = ["lazyload, verify=False", "tensorizer"]
@@ -92,36 +93,37 @@ def entrants(case: Case, loaders: dict[str, Loader]) -> dict[str, Loader]:
         limits.append("limit: direct reads")
     if case.device != "cpu":
         limits.append("limit: pinned copy")
-    chosen = {name: loader for name, loader in loaders.items() if name not in left_out}
-    return {**chosen, **{name: LIMITS[name] for name in limits}}
+    chosen = [name for name in loaders if name not in left_out]
+    ours = [name for name in chosen if name.startswith("lazyload")]
+    return ours, [*(name for name in chosen if name not in ours), *limits]
 
 
 def run_case(
-    case: Case, stem: Path, expected: int, loaders: dict[str, Loader], repeats: int, seconds: float
+    case: Case, stem: Path, expected: int, entrants: list[Entrant], repeats: int, seconds: float
 ) -> dict[str, Any]:
     """After the first round, none is begun that would take the case past `seconds`."""
-    trials: dict[str, list[Any]] = {name: [] for name in loaders}
+    trials: dict[Entrant, list[Any]] = {entrant: [] for entrant in entrants}
     started = time.monotonic()
     for repeat in range(repeats):
         if repeat and (time.monotonic() - started) / repeat * (repeat + 1) > seconds:
             print(f"There was time for {repeat} of {repeats} rounds.")
             break
-        for name in list(trials)[:: -1 if repeat % 2 else 1]:
-            path = stem.with_suffix(f".{loaders[name].format}")
-            checkout = loaders[name].checkout
-            arguments = "lazyload" if checkout else name, path, *case[2:6]
+        for entrant in list(trials)[:: -1 if repeat % 2 else 1]:
+            name, checkout = entrant
+            path = stem.with_suffix(f".{(LOADERS.get(name) or LIMITS[name]).format}")
+            arguments = name, path, *case[2:6]
             try:
                 trial = in_fresh_process("benchmarks.trial", *arguments, checkout=checkout)
             except ChildProcessError as error:
                 if name.startswith("lazyload"):
                     raise
                 print(f"{name} is left out, since it fails here: {error}", file=sys.stderr)
-                del trials[name]
+                del trials[entrant]
                 continue
             if name not in LIMITS and trial["digest"] != expected:
-                raise SystemExit(f"{name} gave other weights than were saved.")
-            trials[name].append(trial)
-    return {name: report.summarize(runs) for name, runs in trials.items()}
+                raise SystemExit(f"{entrant.label} gave other weights than were saved.")
+            trials[entrant].append(trial)
+    return {entrant.label: report.summarize(runs) for entrant, runs in trials.items()}
 
 
 def print_case(title: str, results: dict[str, Any]) -> None:
@@ -140,11 +142,9 @@ def print_case(title: str, results: dict[str, Any]) -> None:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = report.make_parser(__doc__)
+    parser = report.make_comparing_parser(__doc__, repeats=5)
     parser.add_argument("--layers", type=int, default=3, help="of 432 MiB, after 441 MiB")
-    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=math.inf, help="for a case's repeats")
-    parser.add_argument("--against", type=Path, help="another built checkout, as one more peer")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--peers", nargs="*", choices=LOADERS, default=list(LOADERS))
     parser.add_argument("--chart", type=Path, help="draw the chart, as .svg or .png")
@@ -154,12 +154,12 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     options, loaders = parse_arguments(), {}
     for name in dict.fromkeys(["lazyload", *options.peers]):
+        if options.no_peers and not name.startswith("lazyload"):
+            continue
         if all(find_spec(module.partition(".")[0]) for module in LOADERS[name].modules):
             loaders[name] = LOADERS[name]
         else:
             print(f"{name} is not installed. `pip install '.[peers]'` adds it.")
-    if options.against:
-        loaders["lazyload, other checkout"] = replace(LOADERS["lazyload"], checkout=options.against)
     cases = [CASES[key] for key in options.cases]
     if not torch.cuda.is_available():
         print("There is no GPU here, so only the CPU's cases run.")
@@ -191,7 +191,7 @@ def main() -> None:
                         case,
                         root / case.files,
                         expected[case.files, case.dtype],
-                        entrants(case, loaders),
+                        report.entrants(options, *ways_of(case, loaders)),
                         options.repeats,
                         options.seconds,
                     )

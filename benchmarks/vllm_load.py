@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
@@ -27,16 +28,17 @@ def trial(way: str, folder: str, cache: str) -> dict[str, Any]:
 
 
 def main() -> None:
-    options, results = report.make_parser(__doc__).parse_args(), {}
+    options, results = report.make_comparing_parser(__doc__, repeats=3).parse_args(), {}
+    once = Namespace(**{**vars(options), "repeats": 1})  # the slow mount takes long
     entrants = "benchmarks.vllm_load", ("lazyload", "auto")
     for name in MODELS:
         with report.scratch(options) as folder:
             write_model(name, folder)
-            results[name] = contest(f"{name}, warm", *entrants, folder, "warm", ranks=2)
+            results[name] = contest(options, f"{name}, warm", *entrants, folder, "warm", ranks=2)
             try:
                 with slow_mount(folder, DELAY_MS) as mount:
                     title = f"{name}, {DELAY_MS} ms a read"
-                    results[title] = contest(title, *entrants, mount, "cold", ranks=2, repeats=1)
+                    results[title] = contest(once, title, *entrants, mount, "cold", ranks=2)
             except NoMount as reason:
                 print(f"The slow mount is skipped, since {reason}.")
     report.finish(options, results)
