@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from lazyload.core.dtypes import DTYPES
 from lazyload.core.manifest import Record, Source, Stored
-from lazyload.core.views import unless_contiguous
+from lazyload.core.strides import unless_contiguous
 from lazyload.planning.copies import copies_of
 
 MEMORY = np.arange(20_000, dtype=np.int32)
@@ -24,7 +24,7 @@ def unread(array, dtype="int32"):
 def values(tensor):
     result, source = np.full(tensor.nbytes, 255, np.uint8), MEMORY.view(np.uint8)
     copied_bytes = 0
-    for view, offset, run, axes in copies_of(tensor, tensor.dtype.itemsize):
+    for view, offset, run, axes in copies_of(tensor):
         for index in itertools.product(*(range(count) for count, _, _ in axes)):
             start = view.offset_bytes + sum(n * axis[1] for n, axis in zip(index, axes))
             to = offset + sum(n * axis[2] for n, axis in zip(index, axes))

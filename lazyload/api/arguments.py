@@ -14,9 +14,9 @@ from lazyload.errors import CheckpointError, UsageError
 from lazyload.layouts import open_layout
 from lazyload.layouts.base import Query
 from lazyload.planning.catalog import Catalog
-from lazyload.planning.quantization import SCHEMES
 from lazyload.planning.selection import Selection
 from lazyload.planning.specs import Target
+from lazyload.quantization import SCHEMES
 from lazyload.rules import Replicate, Rule, RuleIndex, Split
 from lazyload.storage import STORAGES, scheme_of, storage_for
 

@@ -7,7 +7,7 @@ import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Callable
+from typing import Callable, Iterator
 
 from lazyload.api.arguments import (
     BUFFER_SIZE,
@@ -31,17 +31,16 @@ from lazyload.conversion.outputs import WRITERS, Output
 from lazyload.conversion.plan import Conversion, plan_conversion
 from lazyload.conversion.survey import check_not_hidden, open_workspace
 from lazyload.conversion.workspace import Workspace
-from lazyload.conversion.write import Blocks, stream_tensors, write_file
+from lazyload.conversion.write import stream_tensors, write_file
 from lazyload.core.collector import collector_paused
 from lazyload.core.text import listing, log, printable
-from lazyload.engine.engine import Engine
 from lazyload.engine.progress import Progress, show_progress
+from lazyload.engine.staging import Block
 from lazyload.errors import CheckpointError, UsageError
 from lazyload.layouts import open_components
 from lazyload.layouts.huggingface.diffusers import SeveralModels
 from lazyload.planning.catalog import Catalog
 from lazyload.planning.omissions import log_omissions
-from lazyload.planning.planner import Read
 from lazyload.storage.base import Folder
 
 TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
@@ -109,10 +108,10 @@ def convert(
         _log_plan(conversion, path)
 
     def write(output: Output, display: Progress, temporary: str) -> None:
-        write_file(temporary, *output.content(), reading, _through_torch, display)
+        write_file(temporary, output.writer(), reading, _calculate, display)
 
     def checksums(output: Output) -> dict[str, int]:
-        return stream_tensors(None, *output.content(), reading, _through_torch, Progress())
+        return stream_tensors(None, output.writer(), reading, _calculate, Progress())
 
     place = Destination(path, is_file, conversion, checksums)
     job = _job_name(conversion.identity) if processes > 1 else None
@@ -187,10 +186,10 @@ def _produce(
         raise
 
 
-def _through_torch(engine: Engine) -> Callable[[Read], Blocks]:
-    from lazyload.runtime.blocks import BlockReader
+def _calculate(name: str, block: Block, operands: Iterator[Block]) -> None:
+    from lazyload.runtime.calculate import calculate  # most conversions never import torch
 
-    return BlockReader(engine).host_bytes
+    calculate(name, block, operands)
 
 
 def _place_in_job() -> tuple[int, int]:

@@ -19,10 +19,10 @@ from lazyload.api.arguments import (
 )
 from lazyload.api.rank import in_turn, open_rank
 from lazyload.core.collector import collector_paused
-from lazyload.engine.engine import Engine
+from lazyload.engine.executor import Executor
 from lazyload.errors import CheckpointError
 from lazyload.model.report import LoadReport
-from lazyload.planning.planner import plan_reads
+from lazyload.planning.requests import plan_reads
 
 if TYPE_CHECKING:
     import torch
@@ -71,8 +71,9 @@ def load_into(
     from lazyload.model.match import match_model
     from lazyload.model.placement import model_requests
     from lazyload.runtime import devices
+    from lazyload.runtime.calculate import calculate
     from lazyload.runtime.compare import same_values
-    from lazyload.runtime.execute import Executor
+    from lazyload.runtime.sink import TensorSink
 
     check_turns(concurrency, timeout)
     member = membership(group)
@@ -99,7 +100,7 @@ def load_into(
                 partial(same_values, reading),
             )
             wanted = model_requests(match, place, target.dtype)
-            plan = plan_reads(opened.specs, wanted.requests, wanted.other_needs)
+            plan = plan_reads(wanted.requests, wanted.other_needs)
         with in_turn(meeting, opened, plan, reading, progress) as turn:
             afterwards.enter_context(_model_at_risk())
             if hooks.must_run:
@@ -108,8 +109,8 @@ def load_into(
                 return load_through_hooks(
                     model, match, wanted, opened.specs, opened.module_versions, strict, *turn
                 )
-            with Engine(plan.reads, *turn) as engine:
-                fill_model(match, wanted, partial(Executor(engine, plan.requests).run, plan.reads))
+            with Executor(plan.requests, *turn, calculate) as executor:
+                fill_model(match, wanted, lambda to: executor.run(plan.requests, TensorSink(to)))
     return match.report
 
 

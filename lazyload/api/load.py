@@ -18,9 +18,9 @@ from lazyload.api.arguments import (
 )
 from lazyload.api.rank import in_turn, open_rank
 from lazyload.core.collector import collector_paused
-from lazyload.engine.engine import Engine
+from lazyload.engine.executor import Executor
 from lazyload.engine.progress import show_progress
-from lazyload.planning.planner import plan_reads
+from lazyload.planning.requests import plan_reads
 from lazyload.planning.specs import distinct
 from lazyload.resources.fit import check_fit
 
@@ -80,7 +80,8 @@ def load_tp_checkpoint(
     from lazyload.distributed.group import membership
     from lazyload.distributed.meeting import meet
     from lazyload.runtime import devices, places
-    from lazyload.runtime.execute import Executor
+    from lazyload.runtime.calculate import calculate
+    from lazyload.runtime.sink import TensorSink
 
     check_turns(concurrency, timeout)
     member = membership(group)
@@ -98,12 +99,12 @@ def load_tp_checkpoint(
             concurrency is not None,
         )
         place, wanted = devices.resolve_device(device), distinct(opened.specs)
-        plan = plan_reads(opened.specs, places.request_new(wanted, place))
-        with in_turn(meeting, opened, plan, reading, progress) as turn, Engine(
-            plan.reads, *turn
-        ) as engine:
+        plan = plan_reads(places.request_new(wanted, place))
+        with in_turn(meeting, opened, plan, reading, progress) as turn, Executor(
+            plan.requests, *turn, calculate
+        ) as executor:
             tensors = places.allocate(wanted, place)
-            Executor(engine, plan.requests).run(plan.reads, tensors)
+            executor.run(plan.requests, TensorSink(tensors))
     if len(tensors) == len(opened.specs):
         return dict(zip(opened.specs, tensors))
     by_name = {spec.name: tensor for spec, tensor in zip(wanted, tensors)}
@@ -138,6 +139,7 @@ def iter_tensors(
     """
     from lazyload.distributed.group import may_have_neighbours, membership
     from lazyload.runtime import devices, places
+    from lazyload.runtime.calculate import calculate
     from lazyload.runtime.iterate import iterate
 
     with collector_paused():
@@ -154,7 +156,7 @@ def iter_tensors(
             collective=False,
         )
         place, wanted = devices.resolve_device(device), distinct(opened.specs)
-        plan = plan_reads(opened.specs, places.request_new(wanted, place))
+        plan = plan_reads(places.request_new(wanted, place))
     at_once = replace(plan, allocations={str(place): [max(spec.nbytes for spec in wanted)]})
     needs = devices.memory_needs(at_once)
     check_fit(opened.catalog.name, {0: needs}, lambda _: "That is its largest tensor alone.")
@@ -162,7 +164,7 @@ def iter_tensors(
     def stream() -> Iterator[tuple[str, torch.Tensor]]:
         display = show_progress("loading", plan.read_bytes, progress)
         options = replace(reading, is_shared=may_have_neighbours())
-        with display, Engine(plan.reads, options, display) as engine:
-            yield from iterate(engine, opened.specs, plan, place)
+        with display, Executor(plan.requests, options, display, calculate) as executor:
+            yield from iterate(executor, opened.specs, plan, place)
 
     return stream()

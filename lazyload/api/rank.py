@@ -12,8 +12,8 @@ from lazyload.api.arguments import (
     open_catalog,
     parse_integer,
 )
+from lazyload.core.expression import sources_of
 from lazyload.core.text import counted
-from lazyload.core.views import sources_of
 from lazyload.engine.engine import ReadOptions
 from lazyload.engine.progress import Progress
 from lazyload.errors import CheckpointError
@@ -21,7 +21,7 @@ from lazyload.formats.opaque import plain
 from lazyload.planning.advice import advise
 from lazyload.planning.catalog import Catalog
 from lazyload.planning.omissions import log_omissions
-from lazyload.planning.planner import Plan
+from lazyload.planning.requests import Plan
 from lazyload.planning.specs import Target, TensorSpecs
 from lazyload.storage import network_extents, remote_versions
 
@@ -112,7 +112,7 @@ def in_turn(
     from lazyload.runtime import devices
 
     needs = devices.memory_needs(plan)
-    sources = sources_of([read.tensor for read in plan.reads]) if meeting else []
+    sources = sources_of([request.tensor for request in plan.requests]) if meeting else []
     marks = file_marks(network_extents(sources))
     versions = remote_versions(opened.catalog.path, sources) if meeting else {}
     note = Note(

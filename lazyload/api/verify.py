@@ -7,19 +7,17 @@ from typing import Iterator
 
 from lazyload.api.arguments import AnyPath, parse_path
 from lazyload.core.dtypes import UINT8
-from lazyload.core.extension import native
+from lazyload.core.expression import views_of
 from lazyload.core.manifest import Record, Stored
-from lazyload.core.views import views_of
 from lazyload.engine.engine import Engine, ReadOptions
 from lazyload.engine.progress import Progress, show_progress
-from lazyload.engine.words import Move
 from lazyload.errors import CheckpointError, RemoteError
 from lazyload.formats import open_file
 from lazyload.formats.payload import Shard, select
 from lazyload.formats.tensor_file import TensorFile
 from lazyload.layouts import open_layout, weights_files
 from lazyload.layouts.base import Query
-from lazyload.planning.planner import Read
+from lazyload.planning.specs import TensorSpec
 
 
 @dataclass
@@ -93,8 +91,6 @@ def _shards(path: str, key: str | None) -> Iterator[Shard | CheckpointError]:
 
 def _damaged_records(records: list[Record], progress: Progress) -> list[Record]:
     whole = [Stored(UINT8, (r.nbytes,), r.nbytes, r) for r in dict.fromkeys(records)]
-    reads = [Read("", tensor, UINT8, None, (), True) for tensor in whole]
-    moves: list[Move] = [("", tensor, UINT8, 0, None) for tensor in whole]
-    with Engine(reads, ReadOptions(), progress) as engine:
-        damage = engine.move_and_list_damage(moves, native.null_sink(), True)
+    with Engine([TensorSpec("", tensor) for tensor in whole], ReadOptions(), progress) as engine:
+        damage = engine.damaged_records()
     return sorted(damage, key=lambda record: record.offset)

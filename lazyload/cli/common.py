@@ -9,7 +9,7 @@ from lazyload.api.arguments import CAST_NAMES, Choice, Rules, check_local, parse
 from lazyload.core.text import printable
 from lazyload.errors import CheckpointError, UsageError
 from lazyload.formats.side_files import read_json
-from lazyload.planning.quantization import SCHEMES
+from lazyload.quantization import SCHEMES
 from lazyload.rules import Replicate, Split
 from lazyload.storage.local import LOCAL
 

@@ -6,8 +6,8 @@ import hashlib
 from typing import Mapping, NamedTuple, Sequence
 
 from lazyload.conversion.form import Form
-from lazyload.core.manifest import Extent, Tiled
-from lazyload.core.views import views_of
+from lazyload.core.expression import Expression, views_of
+from lazyload.core.manifest import Extent
 from lazyload.formats.stamp import VERSION
 from lazyload.formats.tensor_file import TensorFile
 from lazyload.planning.catalog import Catalog
@@ -48,7 +48,7 @@ def _recipe(catalog: Catalog, form: Form) -> object:
             catalog.degree(target),
             target.dtype,
             sorted(target.spared),
-            target.scheme.bits if target.scheme else 0,
+            target.scheme.quantizer.bits if target.scheme else 0,
             form.format,
             form.max_shard_bytes,
         ),
@@ -63,7 +63,7 @@ def _digest(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:32]
 
 
-def _digest_index(tensors: Mapping[str, Tiled]) -> str:
+def _digest_index(tensors: Mapping[str, Expression]) -> str:
     """The same bytes are another source under other names, shapes or strides."""
     digest = hashlib.sha256()
     for name, tensor in tensors.items():

@@ -11,21 +11,19 @@ from typing import Callable
 
 from lazyload.conversion.form import Form
 from lazyload.conversion.identity import Identity
+from lazyload.conversion.write import file_requests
+from lazyload.core.expression import Quantized
 from lazyload.formats.stamp import Stamp
 from lazyload.formats.torch_writer import TorchWriter
-from lazyload.formats.writers import Entry, SafetensorsWriter, Writer
+from lazyload.formats.writers import SafetensorsWriter, Writer
 from lazyload.layouts import converted, deepspeed
 from lazyload.layouts.huggingface.files import part_file
 from lazyload.planning.catalog import Catalog
-from lazyload.planning.planner import Plan, plan_reads
-from lazyload.planning.requests import Medium, Place, request_whole
+from lazyload.planning.requests import plan_reads
 from lazyload.planning.specs import TensorSpecs
 
 WRITERS: dict[str, type[Writer]] = {"safetensors": SafetensorsWriter, "pt": TorchWriter}
 DEFAULT_TAG = "1"
-
-# The plan has one request for each of the writer's offsets, in their order.
-Content = Callable[[], "tuple[Writer, Plan]"]
 
 
 @dataclass(frozen=True)
@@ -33,7 +31,7 @@ class Output:
     name: str  # relative to the destination folder
     nbytes: int
     read_bytes: int
-    content: Content  # planned anew when needed, so that memory does not grow with the ranks
+    writer: Callable[[], Writer]  # made when needed, so that memory does not grow with the ranks
 
 
 def index_file(stem: str) -> str:
@@ -58,9 +56,7 @@ def plan_outputs(
             layout.shard(rank if degree == layout.world_size else 0).tensors
         )
 
-    def content(
-        rank: int, chosen: TensorSpecs | None, part: int, parts: int
-    ) -> tuple[Writer, Plan]:
+    def content(rank: int, chosen: TensorSpecs | None, part: int, parts: int) -> Writer:
         specs = chosen or catalog.specs(rank, target)
         ties = {name: spec.name for name, spec in specs.items() if spec.name != name}
         stored = stored_names(rank)
@@ -79,13 +75,9 @@ def plan_outputs(
             ties,
             identity.witness,
         )
-        entries = {name: Entry(o.dtype, o.shape, o.nbytes) for name, o in specs.items()}
-        writer = WRITERS[format](entries, stamp)
-        written = [specs[name] for name in writer.offsets]
-        by_first_name = {spec.name: spec for spec in written}
-        return writer, plan_reads(by_first_name, request_whole(written, Place(Medium.FILE)))
+        return WRITERS[format]({name: spec.tensor for name, spec in specs.items()}, stamp)
 
-    contents: dict[str, Content] = {}
+    contents: dict[str, Callable[[], Writer]] = {}
     finals = {"latest": tag.encode()} if format == "pt" else {}
     if form.max_shard_bytes:
         specs = catalog.specs(0, target)
@@ -111,7 +103,8 @@ def plan_outputs(
 
     outputs = []
     for name, make in contents.items():
-        writer, plan = make()
+        writer = make()
+        plan = plan_reads(file_requests(writer))
         path = posixpath.join(folder, name)
         outputs.append(Output(path, writer.nbytes, plan.read_bytes, make))
     return outputs, {posixpath.join(folder, name): data for name, data in finals.items()}
@@ -120,8 +113,8 @@ def plan_outputs(
 def _group(specs: TensorSpecs, max_bytes: int) -> list[list[str]]:
     """A tensor above the limit gets a file of its own. The results of one read stay together."""
     units: list[list[str]] = []
-    for name, spec in specs.items():
-        if spec.quantizing and spec.name != spec.quantizing.results[0]:
+    for name, (_, tensor) in specs.items():
+        if type(tensor) is Quantized and tensor.result != tensor.quantizer.results[0]:
             units[-1].append(name)
         else:
             units.append([name])

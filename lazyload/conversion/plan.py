@@ -19,7 +19,8 @@ from lazyload.layouts.corrections import HF_CONFIG, encode_json
 from lazyload.layouts.huggingface.diffusers import INDEX_FILES
 from lazyload.planning.catalog import Catalog
 from lazyload.planning.omissions import is_training_state
-from lazyload.planning.quantization import saved_scheme
+from lazyload.quantization import SCHEMES
+from lazyload.quantization.glm import saved_scheme
 from lazyload.storage.base import Folder, Storage
 
 
@@ -91,16 +92,14 @@ def _add_configs(conversion: Conversion, catalog: Catalog, form: Form, folder: s
     # A model that was saved with GLM's own quantized layers has the code to read them.
     is_glms = saved_scheme(catalog.layout.probe.tensors)
     scheme = target.quantize or (None if is_glms else catalog.quantization)
-    if scheme and HF_CONFIG in configs:
+    if scheme in SCHEMES and HF_CONFIG in configs:
         configs[HF_CONFIG] = _mark_quantized(configs[HF_CONFIG], scheme)
     conversion.configs.update({posixpath.join(folder, n): file for n, file in configs.items()})
 
 
 def _mark_quantized(config: Source | bytes, scheme: str) -> bytes:
-    """transformers refuses a quantization_config with no quant_method, but skips an unknown one."""
     settings = json.loads(config) if isinstance(config, bytes) else read_json(config)
-    mark = {"lazyload": scheme, "note": "Only lazyload reads these quantized weights."}
-    return encode_json({**settings, "quantization_config": mark})
+    return encode_json({**settings, "quantization_config": SCHEMES[scheme].config_entry()})
 
 
 def _surroundings(

@@ -1,4 +1,4 @@
-"""Frozen descriptions of where bytes lie, and of the tensors that they make up.
+"""Frozen descriptions of where bytes lie, and of the stored tensors that they make up.
 
 Values that exist once per tensor are named tuples, which are the cheapest to make and to hash.
 """
@@ -6,7 +6,7 @@ Values that exist once per tensor are named tuples, which are the cheapest to ma
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple, Sequence, Tuple, Union
+from typing import NamedTuple, Tuple
 
 from lazyload.core.dtypes import DType
 
@@ -73,31 +73,3 @@ class Stored(NamedTuple):
     offset_bytes: int = 0
     byte_strides: Shape | None = None  # None: contiguous
     fixes: int = 0
-
-
-class Piece(NamedTuple):
-    origin: Shape
-    view: Stored
-
-
-class Joined(NamedTuple):
-    """A tensor that its pieces tile exactly."""
-
-    dtype: DType
-    shape: Shape
-    nbytes: int
-    pieces: Sequence[Piece]
-
-
-class Summed(NamedTuple):
-    """The sum of some tensors, over `divisor`."""
-
-    dtype: DType
-    shape: Shape
-    nbytes: int
-    terms: tuple[Stored | Joined, ...]
-    divisor: int
-
-
-Tiled = Union[Stored, Joined]
-Tensor = Union[Stored, Joined, Summed]

@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import os
-from array import array
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Iterable, Iterator, Sequence, Union
 
-from lazyload.core.dtypes import DType
+from lazyload.core.expression import Expression, Quantized, sources_of, views_of
 from lazyload.core.extension import native
 from lazyload.core.limits import MIB
-from lazyload.core.manifest import Extent, Inflated, Inline, Record, Source, Tiled
+from lazyload.core.manifest import Extent, Inflated, Inline, Record, Source
 from lazyload.core.text import log, name_tensors, size
-from lazyload.core.views import sources_of, views_of
+from lazyload.engine.descriptors import describe_copies, describe_matrices, pack, pairs
 from lazyload.engine.progress import Progress
-from lazyload.engine.words import Move, Quantization, copy_words, matrix_words, pack
 from lazyload.errors import CheckpointError, overflow
 from lazyload.formats.inflate import Inflater
 from lazyload.planning.checks import plan_checks
-from lazyload.planning.planner import Read
+from lazyload.planning.requests import Request
+from lazyload.planning.specs import TensorSpec
 from lazyload.storage import network_extents, storage_for
 from lazyload.storage.local import LOCAL
 from lazyload.storage.reader import Reader
@@ -33,6 +32,7 @@ if TYPE_CHECKING:
 MIN_WORKERS, MAX_WORKERS = 4, 8
 IO_MODES = ("auto", "mmap", "pread", "direct")  # in the order of `Io` in csrc/worker.hpp
 OVERFLOW, SCALE_OVERFLOW = 0, 1  # `ValueFault::Kind` in csrc/transform.hpp
+Named = Sequence[Union[TensorSpec, Request]]
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,10 @@ class ReadOptions:
 class Engine:
     """Holds the ring, and the state of the checksums, for the length of one call."""
 
-    def __init__(self, reads: Sequence[Read], options: ReadOptions, progress: Progress) -> None:
-        self._reads, self._progress = reads, progress
-        tensors = [read.tensor for read in reads]
-        checks = plan_checks(tensors if options.verify else ())
+    def __init__(self, tensors: Named, options: ReadOptions, progress: Progress) -> None:
+        self._named, self._progress = tensors, progress
+        expressions = [each.tensor for each in tensors]
+        checks = plan_checks(expressions if options.verify else ())
         self._records, self.checked_bytes = checks.records, 0
         self._damaged: set[Record] = set()
         if checks.bytes_without_crc:
@@ -63,7 +63,7 @@ class Engine:
         segments: list[tuple[object, ...]] = []
         self._bases: dict[Source | Inflated | Inline, int] = {}
         inflater, end = Inflater(), 0
-        sources = sources_of(tensors)
+        sources = sources_of(expressions)
         for source in sources:
             self._bases[source], end = end, end + source.nbytes
             if isinstance(source, Inflated):
@@ -105,49 +105,51 @@ class Engine:
         self.rest()
         del self._native  # a traceback may keep this object alive, but not its ring
 
-    def move(self, moves: Sequence[Move], sink: Sink, finish: bool = False) -> None:
+    def copy(
+        self,
+        requests: Sequence[Request],
+        addresses: Sequence[int],
+        sink: Sink,
+        finish: bool = False,
+    ) -> None:
         """With `finish`, also reads whatever the checksums still lack."""
         if self._damaged:  # a record is summed only once
-            records = (view.record for move in moves for view in views_of(move[1]))
+            records = (view.record for request in requests for view in views_of(request.tensor))
             self._raise_for([record for record in records if record in self._damaged])
-        self._raise_for(self.move_and_list_damage(moves, sink, finish))
-
-    def move_and_list_damage(self, moves: Sequence[Move], sink: Sink, finish: bool) -> list[Record]:
-        damage, batches = [], copy_words(moves, self._bases)
+        damage = []
         try:
-            words = next(batches)
-            for following in batches:
-                damage += self._run(words, b"", sink)
-                words = following
-            return damage + self._run(words, self._checked_spans if finish else b"", sink)
+            for batch, is_last in describe_copies(requests, addresses, self._bases):
+                damage += self._run(batch, self._checked_spans if finish and is_last else b"", sink)
         except native.ValueFault as fault:
-            name, _, dtype, _, _ = moves[fault.args[1]]
-            raise overflow(name, dtype.name) from None
+            name, tensor, _ = requests[fault.args[1]]
+            raise overflow(name, tensor.dtype.name) from None
+        self._raise_for(damage)
 
-    def quantize(self, jobs: Sequence[Quantization], sink: Sink) -> None:
+    def quantize(self, requests: Sequence[Request], addresses: Sequence[int], sink: Sink) -> None:
+        matrices = describe_matrices(requests, addresses, self._bases)
         try:
             with file_errors():
-                words = pack(matrix_words(jobs, self._bases))
-                self._raise_for(
-                    self._damage(native.quantize(self._native, words, sink, self._tick))
-                )
+                checksums = native.quantize(self._native, matrices, sink, self._tick)
         except native.ValueFault as fault:
-            kind, job = fault.args[0], jobs[fault.args[1]]
+            kind, (name, tensor, _) = fault.args[0], requests[fault.args[1]]
+            assert isinstance(tensor, Quantized)
+            name, dtype = _stored_name(name, tensor), tensor.source.dtype
             if kind in (OVERFLOW, SCALE_OVERFLOW):
-                is_cast = kind == OVERFLOW and job.dtype.itemsize <= 4
-                raise overflow(job.name, job.dtype.name if is_cast else "float16") from None
+                is_cast = kind == OVERFLOW and dtype.itemsize <= 4
+                raise overflow(name, dtype.name if is_cast else "float16") from None
             raise CheckpointError(
-                f"{job.name!r} holds non-finite values (NaN or infinity), so it can't be quantized."
+                f"{name!r} holds non-finite values (NaN or infinity), so it can't be quantized."
             ) from None
+        self._raise_for(self._damage(checksums))
 
-    def gather(self, name: str, tensor: Tiled, dtype: DType, address: int) -> None:
-        """Puts a block's values in host memory that is about to be read."""
-        self.move([(name, tensor, dtype, address, None)], native.host_sink(True))
+    def damaged_records(self) -> list[Record]:
+        """Reads all that the checksums still lack, and goes on past damage."""
+        return self._run(b"", self._checked_spans, native.null_sink())
 
     def finish(self, records: Iterable[Record] | None = None) -> None:
         """Reads whatever the checksums of these records, or of all, still lack."""
         spans = self._checked_spans if records is None else self._spans(records)
-        self._raise_for(self._run([], spans, native.null_sink()))
+        self._raise_for(self._run(b"", spans, native.null_sink()))
 
     def idle(self) -> None:
         """For a wait outside the engine, so that another rank's failure is still heard."""
@@ -160,14 +162,16 @@ class Engine:
             words += (start, start + nbytes)
         return pack(words)
 
-    def _run(self, words: list[int], settle: bytes, sink: Sink) -> list[Record]:
-        with file_errors():
-            return self._damage(native.run(self._native, pack(words), settle, sink, self._tick))
+    def _run(self, copies: bytes, spans_to_finish: bytes, sink: Sink) -> list[Record]:
+        try:  # `file_errors` would add a tenth to a small copy's time
+            return self._damage(native.run(self._native, copies, spans_to_finish, sink, self._tick))
+        except native.FileError as error:
+            raise CheckpointError(str(error)) from None
 
     def _damage(self, checksums: bytes) -> list[Record]:
         if not checksums:
             return []
-        summed = [(self._records[index], crc) for index, crc in _pairs(checksums)]
+        summed = [(self._records[index], crc) for index, crc in pairs(checksums)]
         self.checked_bytes += sum([record.nbytes for record, _ in summed])
         return [record for record, crc in summed if record.crc != crc]
 
@@ -184,31 +188,19 @@ class Engine:
         self._damaged.update(damage)
         source = damage[0].source
         records = {record for record in damage if record.source is source}
-        names = [
-            r.name for r in self._reads if any(v.record in records for v in views_of(r.tensor))
-        ]
+        names = dict.fromkeys(
+            _stored_name(each.name, each.tensor)
+            for each in self._named
+            if any(view.record in records for view in views_of(each.tensor))
+        )
         raise CheckpointError(
             f"{source.name} is damaged: the data of {name_tensors(names)} fails its CRC checksum. "
             "Download or copy the file again; `lazyload verify` lists all the damage."
         )
 
 
-class FileSink:
-    """An existing file that tensors are moved into. `spans` are checksummed as they are written."""
-
-    def __init__(self, path: str, nbytes: int, spans: Sequence[tuple[int, int]]) -> None:
-        with file_errors():
-            packed = pack(edge for span in spans for edge in span)
-            self.sink = native.file_sink(os.fsencode(path), nbytes, packed)
-
-    def write(self, offset: int, address: int, nbytes: int) -> None:
-        with file_errors():
-            native.write_file(self.sink, offset, address, nbytes)
-
-    def finish(self) -> dict[int, int]:
-        """Syncs the file, and gives the CRC of each span that was written whole, by its index."""
-        with file_errors():
-            return dict(_pairs(native.finish_file(self.sink)))
+def _stored_name(name: str, tensor: Expression) -> str:
+    return name[: len(name) - len(tensor.result.suffix)] if type(tensor) is Quantized else name
 
 
 def _segment(extent: Extent) -> tuple[object, ...]:
@@ -229,11 +221,6 @@ def _segment(extent: Extent) -> tuple[object, ...]:
 
 def _slice(data: bytes, offset: int, nbytes: int) -> bytes:
     return data[offset : offset + nbytes]
-
-
-def _pairs(packed: bytes) -> Iterator[tuple[int, int]]:
-    words = iter(array("Q", packed))
-    return zip(words, words)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from math import prod
 
 from lazyload.core.dtypes import DTYPES
 from lazyload.core.manifest import BYTESWAP, Inline, Record, Stored
-from lazyload.core.views import contiguous_strides, unless_contiguous
+from lazyload.core.strides import contiguous_strides, unless_contiguous
 from lazyload.formats.opaque import Opaque
 from lazyload.formats.unpickler import check_size, is_shape
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Callable, Iterable, Mapping, Sequence
 
 from lazyload.core import limits
-from lazyload.core.manifest import Stored, Tiled
+from lazyload.core.expression import Expression
+from lazyload.core.manifest import Stored
 from lazyload.core.text import listing, size
 from lazyload.errors import CheckpointError, damaged, past_limit
 from lazyload.formats.arrays import as_tensor, is_array
@@ -28,7 +29,7 @@ _SCALARS = frozenset((type(None), bool, int, float, str, bytes))
 class Shard:
     """The weights of one rank, and what lay beside them."""
 
-    tensors: dict[str, Tiled]
+    tensors: dict[str, Expression]
     files: Sequence[TensorFile]
     key: str = ""
     others: Mapping[Any, Any] = field(default_factory=dict)  # as unpickled
@@ -36,7 +37,7 @@ class Shard:
     roots: Sequence[Mapping[Any, Any]] = ()  # the dicts whose keys are these names, as unpickled
 
 
-Resolve = Callable[[Deferred, str], Tiled]
+Resolve = Callable[[Deferred, str], Expression]
 
 
 def select(
@@ -228,8 +229,8 @@ class _Walk:
         self._branches[id(value)] = branch
         return branch
 
-    def flatten(self, root: Any, resolve: Resolve) -> dict[str, Tiled]:
-        tensors: dict[str, Tiled] = {}
+    def flatten(self, root: Any, resolve: Resolve) -> dict[str, Expression]:
+        tensors: dict[str, Expression] = {}
 
         def expand(branch: _Branch, prefix: str) -> None:
             for text, item in branch.items:
@@ -292,7 +293,7 @@ def _count_unseen(value: Any, seen: set[int]) -> int:
     return count
 
 
-def _check_expansion(name: str, tensors: Mapping[str, Tiled], stored_bytes: int) -> None:
+def _check_expansion(name: str, tensors: Mapping[str, Expression], stored_bytes: int) -> None:
     """Refuses a little data that stands for a lot, through strides of 0 or repeated views."""
     total = sum([tensor.nbytes for tensor in tensors.values()]) - limits.EXPANSION_ALLOWANCE_BYTES
     if total <= limits.MAX_EXPANSION * stored_bytes:

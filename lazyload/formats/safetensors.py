@@ -6,9 +6,9 @@ import json
 from typing import Any, Mapping
 
 from lazyload.core.dtypes import DTYPES, PACKED_FLOAT4, DType
+from lazyload.core.expression import Expression, views_of
 from lazyload.core.limits import MAX_HEADER_BYTES, MAX_TENSORS
-from lazyload.core.manifest import Record, Shape, Source, Stored, Tiled
-from lazyload.core.views import views_of
+from lazyload.core.manifest import Record, Shape, Source, Stored
 from lazyload.errors import CheckpointError, cut_off, damaged, past_limit
 from lazyload.formats.stamp import METADATA_KEY, Stamp, parse_stamp
 from lazyload.formats.tensor_file import TensorFile
@@ -106,13 +106,15 @@ def _check_tiling(source: Source, tensors: dict[str, Stored], end: int) -> None:
         raise damaged(source.name, f"{source.nbytes - end:,} bytes follow its last tensor")
 
 
-def _as_converted(tensors: dict[str, Stored], stamp: Stamp) -> dict[str, Tiled]:
+def _as_converted(tensors: dict[str, Stored], stamp: Stamp) -> dict[str, Expression]:
     """Restores the order of the names, and the ties, which the format itself can't hold."""
     restored = {name: tensors[name] for name in (*stamp.crcs, *tensors) if name in tensors}
     return restore_ties(restored, stamp.ties)
 
 
-def restore_ties(tensors: Mapping[str, Tiled], ties: Mapping[str, str]) -> dict[str, Tiled]:
+def restore_ties(
+    tensors: Mapping[str, Expression], ties: Mapping[str, str]
+) -> dict[str, Expression]:
     restored = dict(tensors)
     for name, first in ties.items():
         a, b = tensors.get(name), tensors.get(first)
@@ -121,5 +123,5 @@ def restore_ties(tensors: Mapping[str, Tiled], ties: Mapping[str, str]) -> dict[
     return restored
 
 
-def _outline(tensor: Tiled) -> object:
+def _outline(tensor: Expression) -> object:
     return tensor.dtype, tensor.shape, [view.record.crc for view in views_of(tensor)]

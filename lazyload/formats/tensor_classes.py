@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from lazyload.core.manifest import Stored, Tiled
+from lazyload.core.expression import Expression
+from lazyload.core.manifest import Stored
 from lazyload.errors import CheckpointError, damaged
 from lazyload.formats.opaque import Opaque, attributes, members
 from lazyload.formats.tensor_file import Deferred
@@ -36,7 +37,7 @@ class Variable(Wrapper):
         if type(state) is tuple and len(state) == VARIABLE_STATE_LENGTH:
             self.content = state[0]
 
-    def resolve(self, name: str) -> Tiled:
+    def resolve(self, name: str) -> Expression:
         if isinstance(self.content, Deferred) and not isinstance(self.content, Variable):
             return self.content.resolve(name)
         if type(self.content) is not Stored:
@@ -57,7 +58,7 @@ class RankPart(Wrapper):
         """This rank's tensor, if it may be all that there is."""
         raise NotImplementedError
 
-    def resolve(self, name: str) -> Tiled:
+    def resolve(self, name: str) -> Expression:
         tensor = self.whole()
         if type(tensor) is Stored and tensor.shape == self.whole_shape:
             return tensor

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Sequence
 
-from lazyload.core.manifest import Record, Source, Tiled
+from lazyload.core.expression import Expression
+from lazyload.core.manifest import Record, Source
 from lazyload.formats.stamp import Stamp
 
 
@@ -14,7 +15,7 @@ class Deferred:
 
     __slots__ = ()
 
-    def resolve(self, name: str) -> Tiled:
+    def resolve(self, name: str) -> Expression:
         raise NotImplementedError
 
 

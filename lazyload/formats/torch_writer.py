@@ -8,10 +8,11 @@ import zlib
 from math import prod
 from typing import Mapping
 
+from lazyload.core.expression import Expression
 from lazyload.core.manifest import Shape
-from lazyload.core.views import contiguous_strides
+from lazyload.core.strides import contiguous_strides
 from lazyload.formats.stamp import ZIP_RECORD, Stamp
-from lazyload.formats.writers import Entry, Writer
+from lazyload.formats.writers import Writer
 from lazyload.formats.zip_directory import IN_ZIP64
 
 FOLDER = "archive/"
@@ -23,9 +24,9 @@ DOS_EPOCH = 0x21  # 1 January 1980, so that the same input gives the same file
 class TorchWriter(Writer):
     """zipfile can't be used: it must see each record's bytes, and these go through the engine."""
 
-    def __init__(self, entries: Mapping[str, Entry], stamp: Stamp) -> None:
-        super().__init__(entries, stamp)
-        untied = (name for name in entries if name not in stamp.ties)
+    def __init__(self, tensors: Mapping[str, Expression], stamp: Stamp) -> None:
+        super().__init__(tensors, stamp)
+        untied = (name for name in tensors if name not in stamp.ties)
         self._keys = {name: str(key) for key, name in enumerate(untied)}
         self._pickle = self._make_pickle()
         frame = self.frame({})
@@ -44,7 +45,7 @@ class TorchWriter(Writer):
         frame, directory, end, self.offsets = [], [], 0, {}
         for record, tensor, data in records:
             is_tensor = record.startswith("data/")
-            nbytes = self.entries[tensor].nbytes if is_tensor else len(data)
+            nbytes = self.tensors[tensor].nbytes if is_tensor else len(data)
             crc = crcs.get(tensor, 0) if is_tensor else zlib.crc32(data)
             local, central = _headers((FOLDER + record).encode(), end, nbytes, crc)
             frame.append((end, local + data))
@@ -58,7 +59,7 @@ class TorchWriter(Writer):
         """By hand, because a Pickler would have to import torch to name its functions."""
         no_hooks = _call("collections", "OrderedDict")
         parts = [pickle.PROTO, b"\x02", pickle.EMPTY_DICT, _text("module"), no_hooks]
-        for name, (dtype, shape, nbytes) in self.entries.items():
+        for name, (dtype, shape, nbytes, *_) in self.tensors.items():
             key = self._keys[self.stamp.ties.get(name, name)]
             typed = bool(dtype.storage)
             storage = _tuple(

@@ -10,9 +10,10 @@ from typing import Any, Callable, NamedTuple
 
 from lazyload.core import limits
 from lazyload.core.dtypes import DTYPES, UINT8, DType
+from lazyload.core.expression import Expression
 from lazyload.core.extension import native
-from lazyload.core.manifest import CONJUGATE, NEGATE, Record, Shape, Stored, Tiled
-from lazyload.core.views import span_bytes, unless_contiguous
+from lazyload.core.manifest import CONJUGATE, NEGATE, Record, Shape, Stored
+from lazyload.core.strides import span_bytes, unless_contiguous
 from lazyload.errors import CheckpointError, cut_off, damaged, past_limit
 from lazyload.formats.opaque import Opaque
 from lazyload.formats.tensor_classes import RankPart, wrapper_for
@@ -46,7 +47,7 @@ class Unloadable(Deferred):
     def __setstate__(self, _: object) -> None:
         pass
 
-    def resolve(self, name: str) -> Tiled:
+    def resolve(self, name: str) -> Expression:
         raise CheckpointError(f"{self._source_name}: {name!r} {self._reason}.")
 
 

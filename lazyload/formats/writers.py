@@ -7,21 +7,15 @@ from __future__ import annotations
 
 import json
 from dataclasses import replace
-from typing import Mapping, NamedTuple
+from typing import Mapping
 
-from lazyload.core.dtypes import PACKED_FLOAT4, DType
+from lazyload.core.dtypes import PACKED_FLOAT4
+from lazyload.core.expression import Expression
 from lazyload.core.limits import MAX_HEADER_BYTES
-from lazyload.core.manifest import Shape
 from lazyload.errors import CheckpointError
 from lazyload.formats.stamp import METADATA_KEY, Stamp, encode_stamp
 
 HEADER_ALIGNMENT = 4096
-
-
-class Entry(NamedTuple):
-    dtype: DType
-    shape: Shape
-    nbytes: int
 
 
 class Writer:
@@ -30,8 +24,8 @@ class Writer:
     offsets: dict[str, int]
     nbytes: int
 
-    def __init__(self, entries: Mapping[str, Entry], stamp: Stamp) -> None:
-        self.entries, self.stamp = entries, stamp
+    def __init__(self, tensors: Mapping[str, Expression], stamp: Stamp) -> None:
+        self.tensors, self.stamp = tensors, stamp
 
     def frame(self, crcs: Mapping[str, int]) -> list[tuple[int, bytes]]:
         """Everything but the tensors, by offset. The first item is the file's head."""
@@ -39,17 +33,17 @@ class Writer:
 
     def _stamp_text(self, crcs: Mapping[str, int]) -> str:
         ties = self.stamp.ties
-        complete = {name: crcs.get(name, crcs.get(ties.get(name, ""), 0)) for name in self.entries}
+        complete = {name: crcs.get(name, crcs.get(ties.get(name, ""), 0)) for name in self.tensors}
         return encode_stamp(replace(self.stamp, crcs=complete))
 
 
 class SafetensorsWriter(Writer):
-    def __init__(self, entries: Mapping[str, Entry], stamp: Stamp) -> None:
-        super().__init__(entries, stamp)
+    def __init__(self, tensors: Mapping[str, Expression], stamp: Stamp) -> None:
+        super().__init__(tensors, stamp)
         self._header, starts, end = {}, {}, 0
         # Wide dtypes first: the format has no padding, and this keeps each tensor aligned.
-        for name, (dtype, shape, nbytes) in sorted(
-            entries.items(), key=lambda e: -e[1][0].itemsize
+        for name, (dtype, shape, nbytes, *_) in sorted(
+            tensors.items(), key=lambda e: -e[1][0].itemsize
         ):
             if (
                 not dtype.safetensors
@@ -71,7 +65,7 @@ class SafetensorsWriter(Writer):
         head_bytes = len(self.frame({})[0][1])
         if head_bytes > MAX_HEADER_BYTES:
             raise CheckpointError(
-                f"{len(entries):,} tensors are too many for one safetensors header. Use "
+                f"{len(tensors):,} tensors are too many for one safetensors header. Use "
                 "--max-shard-size, or --format pt."
             )
         self.offsets = {name: head_bytes + start for name, start in starts.items()}

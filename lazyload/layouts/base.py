@@ -10,8 +10,9 @@ from math import prod
 from typing import Any, Callable, Collection, Iterable, Mapping, Sequence
 
 from lazyload.core.dtypes import DType
+from lazyload.core.expression import Expression
 from lazyload.core.limits import MAX_RANKS
-from lazyload.core.manifest import Shape, Source, Tiled
+from lazyload.core.manifest import Shape, Source
 from lazyload.core.text import counted, listing
 from lazyload.errors import CheckpointError
 from lazyload.formats import open_file
@@ -217,7 +218,7 @@ def positive(value: object) -> int | None:
     return value if type(value) is int and value > 0 else None
 
 
-def matrix_shape(tensors: Mapping[str, Tiled], *endings: str) -> Shape | None:
+def matrix_shape(tensors: Mapping[str, Expression], *endings: str) -> Shape | None:
     """The shape of the first matrix whose name has one of these endings."""
     shapes = (tensor.shape for name, tensor in tensors.items() if name.endswith(endings))
     return next((shape for shape in shapes if len(shape) == 2 and 0 not in shape), None)
@@ -228,12 +229,12 @@ def size_ratio(first: Shape | None, second: Shape | None) -> float | None:
     return prod(first) / prod(second) if first and second else None
 
 
-def is_gated(tensors: Mapping[str, Tiled], up: str, down: str) -> bool:
+def is_gated(tensors: Mapping[str, Expression], up: str, down: str) -> bool:
     """Whether the MLP's first layer holds both branches of a GLU."""
     return size_ratio(matrix_shape(tensors, up), matrix_shape(tensors, down)) == 2
 
 
-def layer_shape(tensors: Mapping[str, Tiled], name: str, *neighbours: str) -> Shape | None:
+def layer_shape(tensors: Mapping[str, Expression], name: str, *neighbours: str) -> Shape | None:
     """The weight's shape in the layer of `name`, or in the first neighbour that exists."""
     layer = name.rpartition(".")[0]
     layers = [f"{layer.rpartition('.')[0]}.{other}" for other in neighbours] or [layer]
@@ -241,12 +242,12 @@ def layer_shape(tensors: Mapping[str, Tiled], name: str, *neighbours: str) -> Sh
     return next((w.shape for w in weights if w and len(w.shape) == 2 and 0 not in w.shape), None)
 
 
-def ratio_to(tensors: Mapping[str, Tiled], name: str, *neighbours: str) -> float | None:
+def ratio_to(tensors: Mapping[str, Expression], name: str, *neighbours: str) -> float | None:
     return size_ratio(layer_shape(tensors, name), layer_shape(tensors, name, *neighbours))
 
 
 def by_gating(
-    tensors: Mapping[str, Tiled], *down: str, gated: Rule = GLU, plain: Rule = ROWS
+    tensors: Mapping[str, Expression], *down: str, gated: Rule = GLU, plain: Rule = ROWS
 ) -> Callable[[str], Rule]:
     """For an MLP's first layer, which holds both branches of a GLU if it is twice the second."""
     return lambda name: gated if ratio_to(tensors, name, *down) == 2 else plain
@@ -262,7 +263,7 @@ def by_heads(heads: object, source: str, parts: tuple[int, ...] = (1,)) -> Rule:
 def unite(name: str, shards: Iterable[Shard]) -> Shard:
     """One rank's weights from several files. The first has the settings."""
     shards = list(shards)
-    tensors: dict[str, Tiled] = {}
+    tensors: dict[str, Expression] = {}
     passed_over: dict[str, int] = {}
     for shard in shards:
         twice = [key for key in shard.tensors if key in tensors]

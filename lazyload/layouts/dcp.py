@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any, Callable, NamedTuple, Sequence
 
 from lazyload.core.dtypes import DType
+from lazyload.core.expression import Expression, Joined, Piece, join
 from lazyload.core.limits import MAX_INDEX_BYTES
-from lazyload.core.manifest import Joined, Piece, Record, Shape, Stored, Tiled
-from lazyload.core.views import join
+from lazyload.core.manifest import Record, Shape, Stored
 from lazyload.errors import CheckpointError, cut_off, damaged
 from lazyload.formats import safetensors, torch_zip
 from lazyload.formats.opaque import attributes, members
@@ -71,9 +71,9 @@ class _Chunk(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class _Chunked(Deferred):
-    describe: Callable[[], Tiled]
+    describe: Callable[[], Expression]
 
-    def resolve(self, name: str) -> Tiled:
+    def resolve(self, name: str) -> Expression:
         return self.describe()
 
 
@@ -127,7 +127,7 @@ class Distributed(Layout):
         source = self.folder.file(self._metadata_files[0])
         records: list[Record] = []  # the data that the chosen tensors may stand for
 
-        def describe(name: str) -> Tiled:
+        def describe(name: str) -> Expression:
             outline, own = self._find_chunks(name, savers[name])
             records.append(Record(source, 0, sum(chunk.place.nbytes for chunk in own), None))
             chunks[id(outline)] = name, own
@@ -201,8 +201,8 @@ class Distributed(Layout):
         return Joined(dtype, shape, check_size(self.name, shape, dtype), ()), boxes
 
     def _assemble(
-        self, name: str, chunks: list[_Chunk], outline: Tiled, found: dict[_Place, Any]
-    ) -> Tiled:
+        self, name: str, chunks: list[_Chunk], outline: Expression, found: dict[_Place, Any]
+    ) -> Expression:
         pieces = []
         for origin, shape, place in chunks:
             view = found[place]

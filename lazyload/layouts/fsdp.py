@@ -7,9 +7,9 @@ from math import prod
 from typing import Any, Sequence
 
 from lazyload.core.dtypes import UINT8
-from lazyload.core.manifest import Joined, Piece, Shape, Stored, Tiled
+from lazyload.core.expression import Expression, Joined, Piece, join, views_of
+from lazyload.core.manifest import Shape, Stored
 from lazyload.core.text import listing, name_tensors
-from lazyload.core.views import join, views_of
 from lazyload.errors import CheckpointError
 from lazyload.formats.opaque import attributes, members
 from lazyload.formats.payload import Shard, select
@@ -83,7 +83,7 @@ class Fsdp(Layout):
     def _read_rank(self, file: TensorFile) -> tuple[Shard, dict[str, Any]]:
         parts: dict[str, RankPart] = {}
 
-        def set_aside(tensor: Deferred, name: str) -> Tiled:
+        def set_aside(tensor: Deferred, name: str) -> Expression:
             if not isinstance(tensor, RankPart):
                 return tensor.resolve(name)
             parts[name] = tensor
@@ -105,7 +105,7 @@ class Fsdp(Layout):
             )
         self.notes.append(f"the ranks' copies of {name_tensors(differing)} differ; took rank 0's")
 
-    def _assemble(self, name: str, parts: list[Any]) -> Tiled:
+    def _assemble(self, name: str, parts: list[Any]) -> Expression:
         kinds = {part.kind if isinstance(part, RankPart) else "" for part in parts}
         shape: Any = parts[0].whole_shape if len(kinds) == 1 else None
         if not is_shape(shape) or any(part.whole_shape != shape for part in parts):
@@ -118,8 +118,8 @@ class Fsdp(Layout):
             if not len(origin) == len(view.shape) == len(shape):
                 raise self._unfit(name, "one of them has other axes than the whole")
             pieces.setdefault((origin, view.shape), Piece(origin, view))  # replicas count once
-        dtypes = {piece.view.dtype for piece in pieces.values()}
-        filled = [piece for piece in pieces.values() if piece.view.nbytes]
+        dtypes = {piece.tensor.dtype for piece in pieces.values()}
+        filled = [piece for piece in pieces.values() if piece.tensor.nbytes]
         if len(dtypes) != 1 or not (tiles(filled, shape) if prod(shape) else not filled):
             raise self._unfit(name, "they overlap, differ in dtype, or leave a part missing")
         (dtype,) = dtypes

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Mapping
 
-from lazyload.core.manifest import Source, Stored, Tiled
+from lazyload.core.expression import Expression
+from lazyload.core.manifest import Source, Stored
 from lazyload.layouts.base import by_gating, is_gated, matrix_shape, positive, size_ratio
 from lazyload.rules import HeadSplit, Replicate, RuleTable, Split
 from lazyload.storage.reader import Reader
@@ -26,7 +27,7 @@ RULES: RuleTable = {
 }
 
 
-def recognises(tensors: Mapping[str, Tiled], config: Mapping[str, Any]) -> bool:
+def recognises(tensors: Mapping[str, Expression], config: Mapping[str, Any]) -> bool:
     qkv = matrix_shape(tensors, "transformer.layers.0.attention.query_key_value.weight")
     dense = qkv and matrix_shape(tensors, "transformer.layers.0.attention.dense.weight")
     return (
@@ -38,19 +39,19 @@ def recognises(tensors: Mapping[str, Tiled], config: Mapping[str, Any]) -> bool:
     )
 
 
-def _widths(tensors: Mapping[str, Tiled]) -> tuple[int, int]:
+def _widths(tensors: Mapping[str, Expression]) -> tuple[int, int]:
     """The hidden size, and one shard's share of it. Rows tell, since int4 packs columns."""
     qkv = matrix_shape(tensors, ".attention.query_key_value.weight")
     dense = matrix_shape(tensors, ".attention.dense.weight")
     return (dense[0], qkv[0] // 3) if qkv and dense else (0, 0)
 
 
-def saved_degree(tensors: Mapping[str, Tiled]) -> int | None:
+def saved_degree(tensors: Mapping[str, Expression]) -> int | None:
     hidden, share = _widths(tensors)
     return hidden // share if share and hidden % share == 0 else None
 
 
-def rules(tensors: Mapping[str, Tiled], config: Mapping[str, Any]) -> RuleTable:
+def rules(tensors: Mapping[str, Expression], config: Mapping[str, Any]) -> RuleTable:
     hidden, share = _widths(tensors)
     heads = positive(config.get("num_attention_heads")) or HEADS_BY_HIDDEN_SIZE.get(hidden)
     if not heads:
@@ -63,7 +64,7 @@ def rules(tensors: Mapping[str, Tiled], config: Mapping[str, Any]) -> RuleTable:
     }
 
 
-def _head_size(tensors: Mapping[str, Tiled]) -> int | None:
+def _head_size(tensors: Mapping[str, Expression]) -> int | None:
     """From the rotary table, which has half a head's entries and starts at 1.
 
     GLM's converter repeats the table when it merges, so its length alone does not tell.

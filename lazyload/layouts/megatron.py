@@ -8,7 +8,7 @@ from functools import partial
 from math import gcd
 from typing import Any, Mapping
 
-from lazyload.core.manifest import Tiled
+from lazyload.core.expression import Expression
 from lazyload.errors import CheckpointError
 from lazyload.formats.opaque import attributes
 from lazyload.formats.payload import Shard, as_mapping, select
@@ -167,7 +167,7 @@ class Megatron(Layout):
 
 
 def rules(
-    tensors: Mapping[str, Tiled],
+    tensors: Mapping[str, Expression],
     args: Mapping[str, Any],
     version: object,
     degree: int,
@@ -233,7 +233,9 @@ def _qkv_rule(ratio: float | None, args: Mapping[str, Any], version: object) -> 
     return by_heads(groups, "`args`")
 
 
-def _expert_rule(tensors: Mapping[str, Tiled], args: Mapping[str, Any], name: str) -> Rule | None:
+def _expert_rule(
+    tensors: Mapping[str, Expression], args: Mapping[str, Any], name: str
+) -> Rule | None:
     """Grouped experts have their number after `weight` or `bias`."""
     match = re.fullmatch(r"(.*linear_fc)([12])\.(weight|bias)(\d*)", name, re.DOTALL)
     if not match:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Mapping
 
-from lazyload.core.manifest import Tiled
+from lazyload.core.expression import Expression
 from lazyload.layouts.base import GLM_LINEAR, by_gating, by_heads, matrix_shape, positive, ratio_to
 from lazyload.rules import Replicate, Rule, RuleTable, Split, Unsettled
 
@@ -20,13 +20,13 @@ CONFIG = "model_config.json"
 FIRST_ATTENTION = "transformer.layers.0.attention"
 
 
-def recognises(tensors: Mapping[str, Tiled]) -> bool:
+def recognises(tensors: Mapping[str, Expression]) -> bool:
     """Old Megatron has these names too, under `language_model`."""
     ending = f"{FIRST_ATTENTION}.query_key_value.weight"
     return any(name.endswith(ending) and "language_model." not in name for name in tensors)
 
 
-def rules(tensors: Mapping[str, Tiled], config: Mapping[str, Any]) -> RuleTable:
+def rules(tensors: Mapping[str, Expression], config: Mapping[str, Any]) -> RuleTable:
     heads = positive(config.get("num_attention_heads"))
     kv_heads = positive(config.get("num_multi_query_heads")) or heads
     cross_heads = positive(config.get("cross_num_multi_query_heads")) or heads

@@ -6,8 +6,9 @@ import re
 from dataclasses import replace
 from typing import Any, Iterator, Mapping
 
-from lazyload.core.manifest import Piece, Tiled
-from lazyload.core.views import concatenate, join, pieces_of, strides_of, unless_contiguous
+from lazyload.core.expression import Expression, Piece, join, stored_pieces
+from lazyload.core.slicing import concatenate
+from lazyload.core.strides import restride, strides_of
 from lazyload.errors import CheckpointError, damaged
 from lazyload.formats.opaque import attributes, members
 from lazyload.formats.payload import Shard, as_mapping
@@ -100,7 +101,7 @@ class TorchDist(dcp.Distributed):
             return args
         return megatron.args_of(attributes(read_yaml(self.folder.file(RUN_CONFIG)).get("model")))
 
-    def _join_halves(self, tensors: dict[str, Tiled]) -> dict[str, Tiled]:
+    def _join_halves(self, tensors: dict[str, Expression]) -> dict[str, Expression]:
         """With singleton_local_shards, a GLU's gate and the rest are stored apart."""
         joined = {}
         for name, tensor in tensors.items():
@@ -127,23 +128,22 @@ def _model_name(name: str, args: Mapping[str, Any]) -> str:
     return f"{expert[1]}.local_experts.{expert[2]}.{expert[3]}"
 
 
-def _unstack(name: str, tensor: Tiled) -> Iterator[tuple[str, Tiled]]:
+def _unstack(name: str, tensor: Expression) -> Iterator[tuple[str, Expression]]:
     """Each layer and each expert saved its own chunks, so a stack's chunks are one deep."""
-    stack, pieces = _STACK.search(name), pieces_of(tensor)
+    stack, pieces = _STACK.search(name), list(stored_pieces(tensor))
     if not (stack and pieces and all(view.shape[:1] == (1,) for _, view in pieces)):
         yield name, tensor
         return
     levels: dict[int, list[Piece]] = {}
     for origin, view in pieces:
-        strides = unless_contiguous(view.shape[1:], strides_of(view)[1:], view.dtype.itemsize)
-        flat = view._replace(shape=view.shape[1:], byte_strides=strides)
+        flat = restride(view, view.shape[1:], strides_of(view)[1:], 0)
         levels.setdefault(origin[0], []).append(Piece(origin[1:], flat))
     for level, own in sorted(levels.items()):
         numbered = f"{name[: stack.end()]}{level}.{name[stack.end() :]}"
         yield from _unstack(numbered, join(tensor, tensor.shape[1:], own))
 
 
-def _layer_by_layer(tensors: dict[str, Tiled]) -> dict[str, Tiled]:
+def _layer_by_layer(tensors: dict[str, Expression]) -> dict[str, Expression]:
     """In the model's order, which is also that of the bytes."""
     firsts: dict[str, int] = {}
 

@@ -9,8 +9,9 @@ from math import prod
 from typing import Any, Iterator, Mapping, Sequence
 
 from lazyload.core.dtypes import UINT8
-from lazyload.core.manifest import Shape, Stored, Tiled
-from lazyload.core.views import concatenate, narrow, pieces_of, unflatten
+from lazyload.core.expression import Expression, unflatten, views_of
+from lazyload.core.manifest import Shape, Stored
+from lazyload.core.slicing import concatenate, narrow
 from lazyload.errors import CheckpointError, damaged
 from lazyload.formats.opaque import attributes, members
 from lazyload.formats.payload import Shard, as_mapping, choose
@@ -65,7 +66,9 @@ class Zero3(Layout):
         payload, files = _payload(self._model), [self._model, *self._optimizers]
         module = as_mapping(payload.get("module")) or {}
         buffers = [name for name in members(payload.get("buffer_names")) or () if name in module]
-        tensors: dict[str, Tiled] = {n: module[n] for n in buffers if type(module[n]) is Stored}
+        tensors: dict[str, Expression] = {
+            n: module[n] for n in buffers if type(module[n]) is Stored
+        }
 
         frozen = self._shapes([payload.get("frozen_param_shapes")])
         if frozen:
@@ -101,14 +104,12 @@ class Zero3(Layout):
             raise damaged(self._model.source.name, "its param_shapes are invalid")
         return shapes
 
-    def _assemble(self, name: str, slices: Sequence[Stored], shape: Shape) -> Tiled:
+    def _assemble(self, name: str, slices: Sequence[Stored], shape: Shape) -> Expression:
         check_size(self.name, shape, UINT8)
         length = sum(piece.shape[0] for piece in slices)
         if length < prod(shape) or len({piece.dtype for piece in slices}) > 1:
             raise self._unfit(name)
-        views = [
-            piece.view for piece in pieces_of(narrow(concatenate(slices, 0), 0, 0, prod(shape)))
-        ]
+        views = list(views_of(narrow(concatenate(slices, 0), 0, 0, prod(shape))))
         return unflatten(slices[0].dtype, shape, views.copy)
 
     def _unfit(self, name: str) -> CheckpointError:

@@ -1,17 +1,16 @@
-"""The operations that only extend a recipe. Each gives None where it can't."""
+"""The operations that only extend an expression. Each gives None where it can't."""
 
 from __future__ import annotations
 
-from math import prod
 from typing import Any, Sequence
 
 import torch
 
-from lazyload.core.views import contiguous_strides
-from lazyload.lazy import recipe as recipes
+from lazyload.core.expression import Expression
+from lazyload.core.slicing import concatenate
+from lazyload.core.strides import contiguous_strides
+from lazyload.core.views import Geometry
 from lazyload.lazy.buffer import Buffer, View
-from lazyload.lazy.recipe import Geometry, Recipe
-from lazyload.runtime import devices
 
 _new = tuple.__new__  # skips a named tuple's own constructor, which is Python code
 
@@ -61,10 +60,10 @@ def copy(view: View, like: torch.Tensor, device: torch.device) -> View | None:
     buffer, (shape, strides, offset) = view
     order = sorted(range(len(shape)), key=lambda axis: -like.stride()[axis])
     in_order = Geometry(tuple(shape[a] for a in order), tuple(strides[a] for a in order), offset)
-    recipe = _as(buffer.recipe_for(in_order), like.dtype)
-    if recipe is None:
+    tensor = _expression(buffer, in_order, like.dtype)
+    if tensor is None:
         return None
-    return view_like(Buffer(buffer.reader, recipe, prod(shape), like.dtype, device), like)
+    return view_like(Buffer(buffer.reader, buffer.name, tensor, like.dtype, device), like)
 
 
 def join(views: Sequence[View], axis: int, is_stacked: bool) -> View | None:
@@ -79,18 +78,18 @@ def join(views: Sequence[View], axis: int, is_stacked: bool) -> View | None:
     for buffer, _ in views:
         dtype = torch.promote_types(dtype, buffer.dtype) if buffer.dtype is not dtype else dtype
     for buffer, geometry in views:
-        own, recipe = geometry.shape, _as(buffer.recipe_for(geometry), dtype)
+        own, tensor = geometry.shape, _expression(buffer, geometry, dtype)
         is_alike = (buffer.reader, buffer.device, len(own)) == (
             first.reader,
             first.device,
             len(shape),
         )
         is_aligned = (own[:axis], own[axis + 1 :]) == (shape[:axis], shape[axis + 1 :])
-        if not (is_alike and is_aligned and recipe and recipe.shape == own):
+        if not (is_alike and is_aligned and tensor and tensor.shape == own):
             return None
-        found.append(recipe)
-    whole = recipes.concatenate(found, axis)
-    buffer = Buffer(first.reader, whole, prod(whole.shape), dtype, first.device)
+        found.append(tensor)
+    whole = concatenate(found, axis)
+    buffer = Buffer(first.reader, first.name, whole, dtype, first.device)
     return View(buffer, Geometry(whole.shape, dense_strides(whole.shape), 0))
 
 
@@ -105,6 +104,6 @@ def _unsqueeze(view: View, axis: int) -> View:
     return View(view.buffer, geometry)
 
 
-def _as(recipe: Recipe | None, dtype: torch.dtype) -> Recipe | None:
-    known = devices.dtype_of(dtype)
-    return recipes.cast(recipe, known) if recipe and known else None
+def _expression(buffer: Buffer, geometry: Geometry, dtype: torch.dtype) -> Expression | None:
+    tensor = buffer.expression_for(geometry)
+    return tensor and buffer.reader.cast(tensor, dtype)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from functools import partial
 from math import prod
 from typing import Any, Dict, Iterable
 from weakref import WeakSet
@@ -11,13 +10,12 @@ from weakref import WeakSet
 import torch
 from torch.nn.modules import module as hooks
 
-from lazyload.core.manifest import Summed
+from lazyload.core.views import Geometry
 from lazyload.lazy.buffer import Buffer, View
 from lazyload.lazy.operations import dense_strides
 from lazyload.lazy.reader import Reader
-from lazyload.lazy.recipe import Geometry, recipe_of
 from lazyload.lazy.tensor import LazyTensor, materialize
-from lazyload.planning.planner import Plan
+from lazyload.planning.requests import Plan
 from lazyload.planning.specs import TensorSpec, TensorSpecs, distinct
 from lazyload.resources.fit import check_fit
 from lazyload.runtime import devices
@@ -68,11 +66,8 @@ def _lazies_in(modules: Iterable[torch.nn.Module]) -> list[LazyTensor]:
 
 
 def _lazy_tensor(spec: TensorSpec, reader: Reader) -> LazyTensor:
-    name, dtype, shape, _, tensor, quantizing = spec
-    source: Any = partial(reader.read_whole, spec)
-    if not (quantizing or isinstance(tensor, Summed)):
-        source = recipe_of(name, tensor, dtype)
-    buffer = Buffer(reader, source, prod(shape), devices.torch_dtype(dtype, name), devices.CPU)
+    name, shape = spec.name, spec.shape
+    buffer = Buffer(reader, name, spec.tensor, devices.torch_dtype(spec.dtype, name), devices.CPU)
     return LazyTensor(View(buffer, Geometry(shape, dense_strides(shape), 0)))
 
 
@@ -84,7 +79,7 @@ def materialize_model(model: torch.nn.Module) -> None:
         prod(shape) * b.dtype.itemsize for b, (shape, _, _) in unread if b.device.type == "cpu"
     ]
     if sizes:
-        needs = devices.memory_needs(Plan((), (), {"cpu": sizes}))
+        needs = devices.memory_needs(Plan((), {"cpu": sizes}, 0))
         check_fit(
             type(model).__name__, {0: needs}, lambda _: "Load it to a GPU, or in a smaller dtype."
         )

@@ -235,8 +235,7 @@ def _fill(target: torch.Tensor, view: View) -> bool:
         return True
     if not memory.is_writable(target):
         return False
-    if not view.copy_run_to(target):
-        operations.expand(view, tuple(target.shape)).copy_to(target)
+    operations.expand(view, target.shape).copy_to(target)
     return True
 
 

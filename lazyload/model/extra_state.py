@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from lazyload.core.dtypes import DType
+from lazyload.core.expression import Arithmetic, Cast, Joined
 from lazyload.core.limits import MAX_NESTING
-from lazyload.core.manifest import Joined, Stored, Summed
+from lazyload.core.manifest import Stored
 from lazyload.formats.opaque import MAX_PLAIN_VALUES, Opaque, members, plain
 from lazyload.planning.specs import TensorSpecs
 
@@ -69,7 +70,7 @@ class _Builder:
             raise _NotPlain
         if isinstance(value, _SCALARS):
             return value
-        if isinstance(value, (Stored, Joined, Summed)):
+        if isinstance(value, (Stored, Joined, Cast, Arithmetic)):
             return self._tensor(name)
         if isinstance(value, DType) and hasattr(torch, value.name):
             return getattr(torch, value.name)

@@ -29,7 +29,7 @@ def fill_model(match: Match, wanted: Wanted, read: Callable[[list[torch.Tensor]]
             entry.put(targets[-1])
         else:
             arriving.append((entry, targets[-1]))
-    on_host = places.allocate(wanted.on_host.values(), devices.CPU)
+    on_host = places.allocate(list(wanted.on_host.values()), devices.CPU)
     read(targets + on_host)
 
     by_name = dict(zip(wanted.on_host, on_host))

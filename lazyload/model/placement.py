@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from lazyload.core.dtypes import DType
+from lazyload.core.expression import Quantized, cast
 from lazyload.core.extension import native
+from lazyload.core.slicing import crop
 from lazyload.errors import UsageError
 from lazyload.model.aliases import Alias, find_aliases
 from lazyload.model.match import Match
@@ -90,15 +92,15 @@ def _mesh_device(tensor: Any) -> str | None:
     return tensor.device_mesh.device_type if is_dtensor(tensor) else None
 
 
-def _new_dtype(old: torch.Tensor, spec: TensorSpec | None, cast: DType | None) -> torch.dtype:
-    if not cast:
+def _new_dtype(old: torch.Tensor, spec: TensorSpec | None, wanted: DType | None) -> torch.dtype:
+    if not wanted:
         return old.dtype
     if not spec:
         follows = isinstance(old, torch.nn.Parameter) and old.is_floating_point()
-        return devices.torch_dtype(cast, "dtype") if follows else old.dtype
-    if spec.dtype.kind != "float" or spec.quantizing:
+        return devices.torch_dtype(wanted, "dtype") if follows else old.dtype
+    if spec.dtype.kind != "float" or type(spec.tensor) is Quantized:
         return old.dtype
-    if spec.dtype is not cast and old.element_size() > spec.dtype.itemsize:
+    if spec.dtype is not wanted and old.element_size() > spec.dtype.itemsize:
         return old.dtype  # a stored scale, which the model's dtype holds as well
     return devices.torch_dtype(spec.dtype, spec.name)
 
@@ -121,19 +123,24 @@ def _request(entry: ModelTensor, spec: TensorSpec, placement: Placement) -> Requ
     if held_bytes and old.device.type == "cpu" and not memory.is_wrapper(old):
         held_bytes = native.resident_bytes(old.data_ptr(), held_bytes)  # not the untouched pages
     if placement.keeps(entry):
-        return Request(spec.name, dtype, places.place_of(entry.target, held_bytes))
+        return Request(
+            spec.name, cast(spec.tensor, dtype), places.place_of(entry.target, held_bytes)
+        )
     place = places.new_place(placement.device, held_bytes)
     if not old.is_contiguous():
         place = places.with_strides(place, _dense_like(old), dtype.itemsize)
-    return Request(spec.name, dtype, place)
+    return Request(spec.name, cast(spec.tensor, dtype), place)
 
 
 def _shard_requests(entry: ModelTensor, spec: TensorSpec, placement: Placement) -> list[Request]:
-    if spec.quantizing:
+    if type(spec.tensor) is Quantized:
         raise UsageError(f"{entry.name} is a DTensor, which quantize can't fill.")
     dtype = devices.dtype_of(placement.dtype) or spec.dtype
     place = places.new_place(placement.device, _held_bytes(entry, placement))
-    return [Request(spec.name, dtype, place, box) for box, _ in local_boxes(entry.tensor)]
+    return [
+        Request(spec.name, cast(crop(spec.tensor, box), dtype), place)
+        for box, _ in local_boxes(entry.tensor)
+    ]
 
 
 def _dense_like(tensor: torch.Tensor) -> torch.Tensor:

@@ -8,8 +8,8 @@ from dataclasses import replace
 from lazyload.core.text import size
 from lazyload.errors import CheckpointError
 from lazyload.planning.catalog import Catalog
-from lazyload.planning.quantization import SCHEMES
 from lazyload.planning.specs import Target, distinct_bytes
+from lazyload.quantization import SCHEMES
 
 MAX_DEGREE_FACTOR = 16
 MAX_SUGGESTED_DEGREE = 128

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Collection, Mapping
+from typing import Any, Collection, Iterable, Mapping
 
-from lazyload.core.manifest import Tensor
+from lazyload.core.expression import Expression
 from lazyload.core.text import counted
 from lazyload.errors import CheckpointError
 from lazyload.layouts.base import Layout
-from lazyload.planning.fp8 import scale_rule
-from lazyload.planning.quantization import saved_scheme
 from lazyload.planning.reshard import reshard
 from lazyload.planning.selection import Selection
 from lazyload.planning.specs import Target, TensorSpecs, make_specs
-from lazyload.rules import Rule, RuleIndex
+from lazyload.quantization import find_weight
+from lazyload.quantization.glm import saved_scheme
+from lazyload.rules import Replicate, Rule, RuleIndex, Split
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,10 @@ class Catalog:
 
     def rule_for(self, name: str) -> Rule | None:
         given = self.rules.first_match(name)
-        return given or scale_rule(self.layout, name, self.rule_for) or self.layout.rule_for(name)
+        scheme, weight = find_weight(self.layout, name) or (None, "")
+        if scheme and (scheme.overrides_rules or not given):
+            given = scheme.scale_rule(self.layout, weight, name, self.rule_for(weight)) or given
+        return given or self.layout.rule_for(name)
 
     def degree(self, target: Target) -> int:
         """The number of ranks that this can serve. One shard of several serves only its own."""
@@ -73,13 +76,26 @@ class Catalog:
         if self.selection:
             left_out = shards[0].keys() - stored.values()
             shards = [{n: t for n, t in shard.items() if n not in left_out} for shard in shards]
-        tensors: Mapping[str, Tensor] = shards[0]
+        tensors: Mapping[str, Expression] = shards[0]
+        if degree % layout.world_size:
+            self._check_scales_merge(tensors, degree)
         if not is_saved:
             tensors = reshard(self.name, shards, self.rule_for, rank, degree)
         if not self.selection:
             return make_specs(self.name, tensors, target, layout.is_linear)
         renamed = {new: tensors[name] for new, name in stored.items()}
         return make_specs(self.name, renamed, target, lambda new: layout.is_linear(stored[new]))
+
+    def _check_scales_merge(self, names: Iterable[str], degree: int) -> None:
+        for name in names:
+            _, weight = find_weight(self.layout, name) or (None, "")
+            is_split = weight and isinstance(self.rule_for(weight), Split)
+            if is_split and isinstance(self.rule_for(name), Replicate):
+                raise CheckpointError(
+                    f"{self.name} can't be resharded to {counted(degree, 'rank')}: {weight!r} is "
+                    "quantized, and each shard's columns have their own scales, so they can't be "
+                    "merged. Load the fp16 source with world_size and quantize instead."
+                )
 
     def stored_names(self, names: Collection[str]) -> dict[str, str]:
         """Those of a shard that are wanted, by their new names. Empty if all are, as they are."""

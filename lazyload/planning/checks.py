@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Iterable, NamedTuple
 
+from lazyload.core.expression import Expression, Quantized, views_of
 from lazyload.core.limits import KIB
-from lazyload.core.manifest import Record, Stored, Tensor
-from lazyload.core.views import span_bytes, views_of
+from lazyload.core.manifest import Record, Stored
+from lazyload.core.strides import span_bytes
 
 # A record is read whole, for its checksum, if at most this share of it is not wanted.
 MAX_GAP_SHARE = 1 / 8
@@ -19,10 +20,15 @@ class Checks(NamedTuple):
     bytes_in_part: int  # of records that are not read whole
 
 
-def plan_checks(tensors: Iterable[Tensor]) -> Checks:
+def plan_checks(tensors: Iterable[Expression]) -> Checks:
     wanted: dict[Record, int] = {}
     without_crc = 0
+    weights: set[Expression] = set()  # each is read once for all that quantization makes of it
     for tensor in tensors:
+        if type(tensor) is Quantized:
+            if tensor.source in weights:
+                continue
+            weights.add(tensor.source)
         for view in (tensor,) if type(tensor) is Stored else views_of(tensor):
             record = view.record
             if record.crc is None:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Iterator, NamedTuple, Tuple
 
-from lazyload.core.manifest import Shape, Stored, Tiled
-from lazyload.core.views import Flat, contiguous_strides, pieces_of, strides_of
+from lazyload.core.expression import Cast, Expression, Flat, Joined, stored_pieces
+from lazyload.core.manifest import Shape, Stored
+from lazyload.core.strides import contiguous_strides, strides_of
 
 Axis = Tuple[int, int, int]  # a count, and the strides of the source and the destination
 
@@ -17,24 +18,25 @@ class Copy(NamedTuple):
     axes: list[Axis]  # outermost first
 
 
-def copies_of(tensor: Tiled, to_itemsize: int, to_strides: Shape | None = None) -> Iterator[Copy]:
-    """The copies that fill a destination, which is contiguous unless it has strides."""
-    itemsize, pieces = tensor.dtype.itemsize, pieces_of(tensor)
-    if isinstance(pieces, Flat) and not to_strides:
-        pieces, to_strides = list(pieces.runs()), (to_itemsize,)
+def copies_of(tensor: Expression, to_strides: Shape | None = None) -> Iterator[Copy]:
+    """For a tensor that is only joined and cast. The destination is contiguous by default."""
+    to_itemsize, pieces = tensor.dtype.itemsize, stored_pieces(tensor)
+    source = tensor.source if type(tensor) is Cast else tensor
+    if type(source) is Joined and type(source.pieces) is Flat and not to_strides:
+        pieces, to_strides = source.pieces.runs(), (to_itemsize,)
     to_strides = to_strides or contiguous_strides(tensor.shape, to_itemsize)
     for origin, view in pieces:
-        width = 1
+        itemsize, width = view.dtype.itemsize, 1
         axes: list[Axis] = []
-        for count, source, to in sorted(zip(view.shape, strides_of(view), to_strides), key=_inner):
+        for count, step, to in sorted(zip(view.shape, strides_of(view), to_strides), key=_inner):
             if count == 1:
                 continue
-            if not axes and (source, to) == (width * itemsize, width * to_itemsize):
+            if not axes and (step, to) == (width * itemsize, width * to_itemsize):
                 width *= count
-            elif axes and (source, to) == (axes[0][0] * axes[0][1], axes[0][0] * axes[0][2]):
+            elif axes and (step, to) == (axes[0][0] * axes[0][1], axes[0][0] * axes[0][2]):
                 axes[0] = (count * axes[0][0], axes[0][1], axes[0][2])
             else:
-                axes.insert(0, (count, source, to))
+                axes.insert(0, (count, step, to))
         yield Copy(view, sum(map(int.__mul__, origin, to_strides)), width * itemsize, axes)
 
 

@@ -9,8 +9,8 @@ from lazyload.core.text import listing, log, name_tensors, printable
 from lazyload.layouts.base import Layout
 from lazyload.layouts.huggingface.files import ADAPTER
 from lazyload.planning.catalog import Catalog
-from lazyload.planning.quantization import unknown_linear
 from lazyload.planning.specs import Target
+from lazyload.quantization.glm import unknown_linear
 
 _TRAINING_STATE = re.compile(
     r"optim|rng|random|sched|scaler|callback|loops|loader|train\w*_state", re.IGNORECASE

@@ -1,16 +1,15 @@
-"""What a destination asks for. A rank, a model and an output file all ask in this one way."""
+"""What a destination asks for. A rank, a model, a lazy tensor and a file all ask in this way."""
 
 from __future__ import annotations
 
+from collections import defaultdict
+from dataclasses import dataclass
 from enum import Enum
-from typing import Iterable, NamedTuple
+from typing import Iterable, Mapping, NamedTuple, Sequence
 
-from lazyload.core.dtypes import DType
-from lazyload.core.manifest import Shape
-from lazyload.core.views import Box
+from lazyload.core.expression import Expression, Quantized, is_stored, operands_of
+from lazyload.core.manifest import Shape, Stored
 from lazyload.planning.specs import TensorSpec
-
-_new = tuple.__new__  # skips a named tuple's own constructor, which is Python code
 
 
 class Medium(Enum):
@@ -29,12 +28,44 @@ class Place(NamedTuple):
     held_bytes: int = 0  # memory that it has already, or that is freed for it
 
 
+HOST = Place(Medium.HOST, "cpu")
+
+
 class Request(NamedTuple):
-    name: str  # of a spec
-    dtype: DType
+    name: str  # for messages
+    tensor: Expression  # cropped and cast to what the place takes
     place: Place
-    box: Box | None = None  # None: all of it
+
+
+@dataclass(frozen=True)
+class Plan:
+    requests: Sequence[Request]
+    allocations: Mapping[str, Sequence[int]]  # the bytes that each device must give, one by one
+    read_bytes: int
 
 
 def request_whole(specs: Iterable[TensorSpec], place: Place) -> list[Request]:
-    return [_new(Request, (spec.name, spec.dtype, place, None)) for spec in specs]
+    return [Request(name, tensor, place) for name, tensor in specs]
+
+
+def plan_reads(requests: Sequence[Request], other_needs: Iterable[tuple[str, int]] = ()) -> Plan:
+    """`other_needs` are bytes by device that the destination takes besides its requests."""
+    allocations: dict[str, list[int]] = defaultdict(list)
+    weights: set[Expression] = set()  # each is read once for all that quantization makes of it
+    read_bytes = 0
+    for _, tensor, (_, device, _, held_bytes) in requests:
+        nbytes = tensor.nbytes
+        allocations[device].append(nbytes - held_bytes if nbytes > held_bytes else 0)
+        if type(tensor) is Stored:
+            read_bytes += nbytes
+        elif type(tensor) is Quantized:
+            weights.add(tensor.source)
+        else:
+            read_bytes += _read_bytes(tensor)
+    for device, nbytes in other_needs:
+        allocations[device].append(nbytes)
+    return Plan(requests, dict(allocations), read_bytes + sum(map(_read_bytes, weights)))
+
+
+def _read_bytes(tensor: Expression) -> int:
+    return tensor.nbytes if is_stored(tensor) else sum(map(_read_bytes, operands_of(tensor)))

@@ -5,17 +5,16 @@ from __future__ import annotations
 import json
 from functools import reduce
 from math import gcd
-from typing import Callable, Mapping, Sequence
+from typing import Callable, Sequence
 
-from lazyload.core.manifest import Summed, Tensor, Tiled
+from lazyload.core.dtypes import DTYPES
+from lazyload.core.expression import Expression, arithmetic, cast
+from lazyload.core.slicing import concatenate, narrow
 from lazyload.core.text import MAX_LISTED, counted, listing, name_tensors, without_numbers
-from lazyload.core.views import concatenate, narrow
 from lazyload.errors import CheckpointError
-from lazyload.planning.fp8 import BLOCK_SCALE_SUFFIX
-from lazyload.planning.quantization import rules_for_scales
+from lazyload.quantization.fp8 import BLOCK_SCALE_SUFFIX
+from lazyload.quantization.scheme import Tensors
 from lazyload.rules import HeadSplit, Mean, Replicate, Rule, Split, Sum, Unsettled
-
-Tensors = Mapping[str, Tiled]
 
 
 class MissingRules(CheckpointError):
@@ -45,11 +44,11 @@ def reshard(
     rule_for: Callable[[str], Rule | None],
     rank: int,
     world_size: int,
-) -> dict[str, Tensor]:
+) -> dict[str, Expression]:
     _check_agreement(source, shards)
     refusal = f"{source} can't be resharded from {counted(len(shards), 'rank')} to {world_size}"
-    rules = _resolve_rules(refusal, shards[0], rule_for, merging=world_size % len(shards) != 0)
-    result: dict[str, Tensor] = {}
+    rules = _resolve_rules(refusal, shards[0], rule_for)
+    result: dict[str, Expression] = {}
     for name, rule in rules.items():
         copies = [shard[name] for shard in shards]
         if isinstance(rule, Split):
@@ -58,7 +57,7 @@ def reshard(
             result[name] = copies[rank * len(copies) // world_size]  # from a file read anyway
         elif copies[0].dtype.kind == "float":
             divisor = world_size if isinstance(rule, Sum) else len(copies)
-            result[name] = Summed(*copies[0][:3], tuple(copies), divisor)
+            result[name] = _sum(copies, divisor)
         else:
             raise CheckpointError(
                 f"{refusal}: {name!r} is {copies[0].dtype}, which can't be summed."
@@ -85,10 +84,9 @@ def _check_agreement(source: str, shards: Sequence[Tensors]) -> None:
 
 
 def _resolve_rules(
-    refusal: str, tensors: Tensors, rule_for: Callable[[str], Rule | None], merging: bool
+    refusal: str, tensors: Tensors, rule_for: Callable[[str], Rule | None]
 ) -> dict[str, Rule]:
     rules = {name: rule_for(name) for name in tensors}
-    rules.update(rules_for_scales(refusal, tensors, rules, merging))
     unknown = [name for name, rule in rules.items() if rule is None or isinstance(rule, Unsettled)]
     if unknown:
         reasons = dict.fromkeys(r.reason for r in rules.values() if isinstance(r, Unsettled))
@@ -102,8 +100,8 @@ def _resolve_rules(
 
 
 def _split(
-    refusal: str, name: str, copies: list[Tiled], rule: Split, rank: int, world_size: int
-) -> Tiled:
+    refusal: str, name: str, copies: list[Expression], rule: Split, rank: int, world_size: int
+) -> Expression:
     refusal, shape = f"{refusal}: {name!r}", copies[0].shape
     if not -len(shape) <= rule.axis < len(shape):
         raise CheckpointError(
@@ -145,6 +143,13 @@ def _split(
             slices.append(narrow(copies[index], axis, offset + first, offset + last))
         offset += held
     return concatenate(slices or copies[:1], axis)
+
+
+def _sum(copies: list[Expression], divisor: int) -> Expression:
+    dtype = copies[0].dtype
+    wide = dtype if dtype.itemsize >= 4 else DTYPES["float32"]
+    total = arithmetic("add", *(cast(copy, wide) for copy in copies))
+    return cast(arithmetic("div", total, divisor), dtype)
 
 
 def _divisors(count: int) -> str:

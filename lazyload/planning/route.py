@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from lazyload.core.dtypes import DTYPES, DType
+from lazyload.core.expression import Arithmetic, Cast, Expression, Joined, Quantized, is_stored
 from lazyload.core.limits import KIB, MIB
-from lazyload.core.manifest import Inflated, Stored, Summed, Tensor
+from lazyload.core.manifest import Inflated, Stored
 from lazyload.planning.copies import Copy, copies_of
-from lazyload.planning.quantization import Scheme
 from lazyload.planning.requests import Medium, Place
 
 # Shorter writes cost more than gathering a block on the host first.
@@ -17,24 +17,38 @@ _OPAQUE = Medium.OPAQUE  # an enum's attributes are slow to look up
 
 
 def engine_casts(source: DType, target: DType) -> bool:
-    return source is target or (source.kind == "float" and target in _CAST_TARGETS)
+    return source.kind == "float" and target in _CAST_TARGETS
 
 
-def is_direct(tensor: Tensor, dtype: DType, scheme: Scheme | None, place: Place) -> bool:
-    """Whether the engine can write the result straight into its place."""
-    if place.medium is _OPAQUE or isinstance(tensor, Summed):
+def is_native(tensor: Expression) -> bool:
+    """Whether the engine computes it in one pass. It leaves the rest to torch."""
+    if type(tensor) is Cast:
+        source = tensor.source
+        return tensor.is_checked and engine_casts(source.dtype, tensor.dtype) and is_stored(source)
+    if type(tensor) is Quantized:
+        return tensor.is_whole
+    if type(tensor) is Joined and not is_stored(tensor):
+        return all(type(own) is not Quantized and is_native(own) for _, own in tensor.pieces)
+    return type(tensor) is not Arithmetic
+
+
+def is_direct(tensor: Expression, place: Place) -> bool:
+    """Whether the engine can write it straight into its place."""
+    medium, _, byte_strides, _ = place
+    if medium is _OPAQUE:
         return False
-    if scheme:
-        return not place.byte_strides
-    if dtype is not tensor.dtype and not engine_casts(tensor.dtype, dtype):
+    view = tensor.source if type(tensor) is Cast else tensor
+    if type(view) is Stored and not (view.byte_strides or byte_strides):
+        return view is tensor or is_native(tensor)
+    if not is_native(tensor):
         return False
-    if type(tensor) is Stored and not (tensor.byte_strides or place.byte_strides):
-        return True
-    return place.medium is Medium.HOST or all(
-        _write_bytes(copy, dtype.itemsize) >= MIN_WRITE_BYTES[place.medium]
+    if type(tensor) is Quantized:
+        return not byte_strides
+    return medium is Medium.HOST or all(
+        _write_bytes(copy, tensor.dtype.itemsize) >= MIN_WRITE_BYTES[medium]
         # Blocks of a file must come in its order, and each would inflate the record again.
-        or (place.medium is Medium.FILE and isinstance(copy.view.record.source, Inflated))
-        for copy in copies_of(tensor, dtype.itemsize, place.byte_strides)
+        or (medium is Medium.FILE and isinstance(copy.view.record.source, Inflated))
+        for copy in copies_of(tensor, byte_strides)
     )
 
 

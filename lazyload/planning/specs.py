@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from math import prod
 from typing import Callable, Dict, Mapping, NamedTuple
 
 from lazyload.core.dtypes import DType
-from lazyload.core.manifest import Shape, Tensor
-from lazyload.planning.quantization import Scheme, stored_scales
-
-_new = tuple.__new__  # skips a named tuple's own constructor, which is Python code
+from lazyload.core.expression import Expression, cast
+from lazyload.core.manifest import Shape
+from lazyload.quantization.packed import packed_names
+from lazyload.quantization.scheme import Scheme
 
 
 @dataclass(frozen=True)
@@ -27,52 +26,38 @@ class Target:
         return self.scheme.name if self.scheme else None
 
 
-class Quantizing(NamedTuple):
-    """How a stored weight becomes several results."""
-
-    name: str
-    scheme: Scheme
-    dtype: DType  # what it is cast to first
-    results: tuple[str, ...]
-
-
 class TensorSpec(NamedTuple):
     """Tied names share one, which has the first of them."""
 
     name: str
-    dtype: DType
-    shape: Shape
-    nbytes: int
-    tensor: Tensor
-    quantizing: Quantizing | None = None
+    tensor: Expression
+
+    @property
+    def dtype(self) -> DType:
+        return self.tensor.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.tensor.shape
+
+    @property
+    def nbytes(self) -> int:
+        return self.tensor.nbytes
 
 
 TensorSpecs = Dict[str, TensorSpec]
 
 
 def make_specs(
-    source: str, tensors: Mapping[str, Tensor], target: Target, is_linear: Callable[[str], bool]
+    source: str, tensors: Mapping[str, Expression], target: Target, is_linear: Callable[[str], bool]
 ) -> TensorSpecs:
-    scheme, cast = target.scheme, target.dtype
-    linear = scheme.select(source, tensors, is_linear) if scheme else ()
-    uncast = stored_scales(tensors) | target.spared if cast else ()
+    if target.dtype or target.scheme:
+        tensors = _transformed(source, tensors, target, is_linear)
     specs: TensorSpecs = {}
-    plain_names: dict[Tensor, str] = {}
-    quantized_names: dict[Tensor, str] = {}
+    first_names: dict[Expression, str] = {}
     for name, tensor in tensors.items():
-        dtype, shape, nbytes = tensor[:3]
-        if cast and dtype.kind == "float" and name not in uncast:
-            dtype, nbytes = cast, prod(shape) * cast.itemsize
-        if scheme and name in linear:
-            made = _quantized(quantized_names.setdefault(tensor, name), tensor, dtype, scheme)
-            for (result, _, _), spec in zip(scheme.results(name, shape), made):
-                specs[result] = specs.get(spec.name, spec)
-            continue
-        first = plain_names.setdefault(tensor, name) if nbytes else name
-        if first is name:
-            specs[name] = _new(TensorSpec, (name, dtype, shape, nbytes, tensor, None))
-        else:
-            specs[name] = specs[first]
+        first = first_names.setdefault(tensor, name) if tensor.nbytes else name
+        specs[name] = TensorSpec(name, tensor) if first is name else specs[first]
     return specs
 
 
@@ -81,12 +66,21 @@ def distinct(specs: TensorSpecs) -> list[TensorSpec]:
 
 
 def distinct_bytes(specs: TensorSpecs) -> int:
-    return sum([spec.nbytes for spec in distinct(specs)])
+    return sum([spec.tensor.nbytes for spec in distinct(specs)])
 
 
-def _quantized(name: str, tensor: Tensor, dtype: DType, scheme: Scheme) -> list[TensorSpec]:
-    results = scheme.results(name, tensor.shape)
-    how = Quantizing(name, scheme, dtype, tuple(result for result, _, _ in results))
-    return [
-        TensorSpec(n, d, shape, prod(shape) * d.itemsize, tensor, how) for n, d, shape in results
-    ]
+def _transformed(
+    source: str, tensors: Mapping[str, Expression], target: Target, is_linear: Callable[[str], bool]
+) -> dict[str, Expression]:
+    scheme, dtype = target.scheme, target.dtype
+    linear = scheme.select(source, tensors, is_linear) if scheme else ()
+    spared = packed_names(tensors) | target.spared if dtype else ()
+    results: dict[str, Expression] = {}
+    for name, tensor in tensors.items():
+        if dtype and tensor.dtype.kind == "float" and name not in spared:
+            tensor = cast(tensor, dtype)
+        if scheme and name in linear:
+            results.update(scheme.apply(name, tensor))
+        else:
+            results[name] = tensor
+    return results

@@ -7,35 +7,36 @@ from dataclasses import replace
 import torch
 
 from lazyload.core.dtypes import DTYPES
+from lazyload.core.expression import Cast, cast
 from lazyload.core.limits import MIB
-from lazyload.core.views import boxes
-from lazyload.engine.engine import Engine, ReadOptions
+from lazyload.core.slicing import crop
+from lazyload.core.strides import boxes
+from lazyload.engine.engine import ReadOptions
+from lazyload.engine.executor import Executor
 from lazyload.engine.progress import Progress
-from lazyload.planning.planner import plan_reads
-from lazyload.planning.requests import Request
+from lazyload.planning.requests import HOST, Request
 from lazyload.planning.specs import TensorSpec
-from lazyload.runtime import devices, memory, places
-from lazyload.runtime.execute import Executor
+from lazyload.runtime import devices, places
+from lazyload.runtime.calculate import calculate
+from lazyload.runtime.sink import TensorSink
 
 BLOCK_BYTES = 4 * MIB
 
 
 def same_values(reading: ReadOptions, first: TensorSpec, second: TensorSpec) -> bool:
-    a, b = first.tensor, second.tensor
+    a, b = (t.source if type(t) is Cast else t for t in (first.tensor, second.tensor))
     if a == b:
         return True
     if a.shape != b.shape or (a.dtype is not b.dtype and {a.dtype.kind, b.dtype.kind} != {"float"}):
         return False
     dtype = a.dtype if a.dtype is b.dtype else DTYPES["float64"]
-    specs = {name: TensorSpec(name, *tensor[:3], tensor) for name, tensor in (("a", a), ("b", b))}
-    place = places.new_place(devices.CPU)
-    whole = plan_reads(specs, [Request(name, dtype, place) for name in specs])
-    with Engine(whole.reads, replace(reading, verify=False), Progress()) as engine:
+    with Executor(
+        [first, second], replace(reading, verify=False), Progress(), calculate
+    ) as executor:
         for box in boxes(a.shape, BLOCK_BYTES // dtype.itemsize):
-            plan = plan_reads(specs, [Request(name, dtype, place, box) for name in specs])
-            shape, kind = plan.reads[0].tensor.shape, devices.torch_dtype(dtype, first.name)
-            blocks = [memory.empty(shape, kind, devices.CPU) for _ in specs]
-            Executor(engine, plan.requests).run(plan.reads, blocks)
+            requests = [Request(first.name, cast(crop(t, box), dtype), HOST) for t in (a, b)]
+            blocks = places.allocate(requests, devices.CPU)
+            executor.run(requests, TensorSink(blocks))
             if not torch.equal(*(block.view(-1).view(torch.uint8) for block in blocks)):
                 return False
     return True

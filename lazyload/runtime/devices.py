@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING, Callable
+from typing import Callable
 
 import torch
 
 from lazyload.core.dtypes import DTYPES, DType
 from lazyload.core.extension import native
 from lazyload.errors import CheckpointError, UsageError
-from lazyload.planning.planner import Plan
+from lazyload.planning.requests import Plan
+from lazyload.planning.route import is_direct
 from lazyload.resources import allocator
 from lazyload.resources.fit import Need
 from lazyload.resources.memory import NO_LIMIT, host_name, host_pools
-
-if TYPE_CHECKING:
-    from lazyload._native import Sink
 
 CPU = torch.device("cpu")
 STREAM_POLL_SECONDS = 0.001
@@ -63,16 +61,6 @@ def cuda_target(device: torch.device) -> tuple[int, int] | None:
     return device.index, torch.cuda.current_stream(device).cuda_stream
 
 
-def sink_for(device: torch.device) -> Sink:
-    target = cuda_target(device)
-    if target is None:
-        return native.host_sink(False)
-    # A default stream's handle means another stream to the workers if it is the per-thread one,
-    # or if the caller has its own context current, as with PyCUDA.
-    drain_stream(device)
-    return native.cuda_sink(*target)
-
-
 def drain_stream(device: torch.device) -> None:
     """For a load's own kernels, which end. Other work takes `await_stream`."""
     if device.type == "cuda":
@@ -102,20 +90,16 @@ def gpu_free_bytes(device: torch.device) -> int:
 
 def memory_needs(plan: Plan) -> list[Need]:
     needs = []
-    staged = {
-        plan.requests[index].place.device
-        for read in plan.reads
-        if not read.is_direct
-        for index in read.serves
-        if index is not None
-    }
     for name, sizes in plan.allocations.items():
         device = torch.device(name)
         target = cuda_target(device)
         if target:
             pool = f"{host_name()}/gpu-{native.gpu_uuid(target[0]).hex()}"
             label = f"GPU memory on cuda:{target[0]}"
-            nbytes = allocator.reserved_bytes(sizes, has_scratch=name in staged)
+            is_staged = any(
+                to.device == name and not is_direct(t, to) for _, t, to in plan.requests
+            )
+            nbytes = allocator.reserved_bytes(sizes, has_scratch=is_staged)
             needs.append(Need(pool, label, nbytes, gpu_free_bytes(device), is_gpu=True))
         elif device.type == "cpu" and any(sizes):
             needs += (Need(p.identity, p.label, sum(sizes), p.free_bytes) for p in host_pools())

@@ -8,7 +8,7 @@ from typing import Any, List, Tuple
 
 import torch
 
-from lazyload.core.views import Box
+from lazyload.core.strides import Box
 from lazyload.errors import CheckpointError
 
 Runs = List[Tuple[int, int]]  # of indexes along one axis

@@ -6,14 +6,14 @@ from typing import Iterable, Iterator
 
 import torch
 
+from lazyload.core.expression import Quantized, views_of
 from lazyload.core.limits import MIB
 from lazyload.core.manifest import Record
-from lazyload.core.views import views_of
-from lazyload.engine.engine import Engine
-from lazyload.planning.planner import Plan, Read
+from lazyload.engine.executor import Executor
+from lazyload.planning.requests import Plan, Request
 from lazyload.planning.specs import TensorSpecs
-from lazyload.runtime.execute import Executor
 from lazyload.runtime.places import allocate
+from lazyload.runtime.sink import TensorSink
 
 # Neighbouring small tensors are read together, up to this much.
 BATCH_BYTES = 4 * MIB
@@ -21,35 +21,38 @@ BATCH_TENSORS = 1024
 
 
 def iterate(
-    engine: Engine, specs: TensorSpecs, plan: Plan, device: torch.device
+    executor: Executor, specs: TensorSpecs, plan: Plan, device: torch.device
 ) -> Iterator[tuple[str, torch.Tensor]]:
     names: dict[str, list[str]] = {}
     for name, spec in specs.items():
         names.setdefault(spec.name, []).append(name)
-    executor, batches = Executor(engine, plan.requests), list(_batches(plan.reads))
+    batches = list(_batches(plan.requests))
     last_use = {record: n for n, batch in enumerate(batches) for record in _records(batch)}
     for number, batch in enumerate(batches):
-        wanted = {n: plan.requests[n].name for read in batch for n in read.serves if n is not None}
-        tensors = dict(zip(wanted, allocate((specs[name] for name in wanted.values()), device)))
-        executor.run(batch, tensors, finish=False)
-        engine.finish({record for record in _records(batch) if last_use[record] == number})
-        for index, first in wanted.items():
-            for name in names[first]:
-                yield name, tensors[index]
-            del tensors[index]  # the caller decides what stays in memory
+        tensors = allocate(batch, device)
+        executor.run(batch, TensorSink(tensors), finish=False)
+        executor.engine.finish({record for record in _records(batch) if last_use[record] == number})
+        tensors.reverse()
+        for request in batch:
+            for name in names[request.name]:
+                yield name, tensors[-1]
+            tensors.pop()  # the caller decides what stays in memory
 
 
-def _batches(reads: Iterable[Read]) -> Iterator[list[Read]]:
-    batch: list[Read] = []
+def _batches(requests: Iterable[Request]) -> Iterator[list[Request]]:
+    """A weight's scales stay with its codes, since one read gives both."""
+    batch: list[Request] = []
     nbytes = 0
-    for read in reads:
-        nbytes += read.tensor.nbytes
-        if batch and (nbytes > BATCH_BYTES or len(batch) >= BATCH_TENSORS):
+    for request in requests:
+        tensor = request.tensor
+        nbytes += tensor.nbytes
+        follows = type(tensor) is Quantized and tensor.result != tensor.quantizer.results[0]
+        if batch and not follows and (nbytes > BATCH_BYTES or len(batch) >= BATCH_TENSORS):
             yield batch
-            batch, nbytes = [], read.tensor.nbytes
-        batch.append(read)
+            batch, nbytes = [], tensor.nbytes
+        batch.append(request)
     yield batch
 
 
-def _records(reads: Iterable[Read]) -> Iterator[Record]:
-    return (view.record for read in reads for view in views_of(read.tensor))
+def _records(requests: Iterable[Request]) -> Iterator[Record]:
+    return (view.record for request in requests for view in views_of(request.tensor))

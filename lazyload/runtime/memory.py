@@ -39,7 +39,7 @@ def require_real_tensors() -> None:
 
 def address_of(tensor: torch.Tensor) -> int:
     """For a tensor that was made by `empty`, like one that was, or passed `is_backed`."""
-    address = tensor.data_ptr() if type(tensor) is torch.Tensor else 0
+    address = tensor.data_ptr() if type(tensor) is torch.Tensor or not is_wrapper(tensor) else 0
     if not address and tensor.numel():
         raise _no_memory(tensor)
     return address

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Iterable
-
 import torch
 
-from lazyload.core.views import unless_contiguous
-from lazyload.planning.requests import Medium, Place, Request, request_whole
+from lazyload.core.strides import unless_contiguous
+from lazyload.engine.engine import Named
+from lazyload.planning.requests import HOST, Medium, Place, Request, request_whole
 from lazyload.planning.specs import TensorSpec
 from lazyload.runtime import devices, memory
 
@@ -19,13 +18,21 @@ def medium_of(device: torch.device) -> Medium:
 
 
 def new_place(device: torch.device, held_bytes: int = 0) -> Place:
+    if device == devices.CPU and not held_bytes:
+        return HOST
     return Place(medium_of(device), str(device), None, held_bytes)
 
 
 def place_of(tensor: torch.Tensor, held_bytes: int) -> Place:
-    place = new_place(tensor.device, held_bytes)
+    """A subclass may have a copy_ of its own."""
     if type(tensor) is not torch.Tensor or tensor.is_conj() or tensor.is_neg():
-        return place._replace(medium=Medium.OPAQUE)
+        return Place(Medium.OPAQUE, str(tensor.device), None, held_bytes)
+    return memory_of(tensor, held_bytes)
+
+
+def memory_of(tensor: torch.Tensor, held_bytes: int = 0) -> Place:
+    """For a tensor that `is_writable`."""
+    place = new_place(tensor.device, held_bytes)
     return place if tensor.is_contiguous() else with_strides(place, tensor, tensor.element_size())
 
 
@@ -36,19 +43,20 @@ def with_strides(place: Place, like: torch.Tensor, itemsize: int) -> Place:
 
 def request_new(specs: list[TensorSpec], device: torch.device) -> list[Request]:
     """Refuses, before anything is read, a dtype that this torch lacks."""
-    for dtype, name in {spec.dtype: spec.name for spec in reversed(specs)}.items():
+    for dtype, name in {tensor.dtype: name for name, tensor in reversed(specs)}.items():
         devices.torch_dtype(dtype, name)
     return request_whole(specs, new_place(device))
 
 
-def allocate(specs: Iterable[TensorSpec], device: torch.device) -> list[torch.Tensor]:
+def allocate(wanted: Named, device: torch.device) -> list[torch.Tensor]:
     examples: dict[object, torch.Tensor] = {}  # empty_like takes half the time of empty
     empty_like, tensors = memory.empty_like, []
-    for name, dtype, shape, _, _, _ in specs:
-        example = examples.get((dtype, shape))
+    for each in wanted:
+        dtype, shape = key = each.tensor[:2]
+        example = examples.get(key)
         if example is None:
-            tensor = memory.empty(shape, devices.torch_dtype(dtype, name), device)
-            examples[dtype, shape] = tensor
+            tensor = memory.empty(shape, devices.torch_dtype(dtype, each.name), device)
+            examples[key] = tensor
         else:
             tensor = empty_like(example)
         tensors.append(tensor)

@@ -15,8 +15,7 @@ from support import IO_MODES, assert_same, cut, load, random, rezip, save, save_
 
 import lazyload
 from lazyload import CheckpointError, Replicate, Split
-from lazyload.conversion import write
-from lazyload.runtime import blocks
+from lazyload.engine import staging
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float64, torch.int8, torch.int64, torch.complex64]
 DEGREES = st.sampled_from([1, 2, 3, 4, 6, 12])
@@ -73,8 +72,7 @@ def test_any_view_survives_any_size_of_block(tensors, block_bytes, dtype):
         n: t.to(dtype) if dtype and t.is_floating_point() else t for n, t in weights.items()
     }
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(blocks, "BLOCK_BYTES", block_bytes)
-        patch.setattr(write, "BLOCK_BYTES", block_bytes)
+        patch.setattr(staging, "BLOCK_BYTES", block_bytes)
         path = save(weights, Path(folder, "a.pt"))
         assert_same(load(path, dtype=dtype), expected)
         (written,) = lazyload.convert(path, Path(folder, "out"), format="pt", dtype=dtype)

@@ -7,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from lazyload.core.views import boxes, concatenate, crop, unflatten
+from lazyload.core.expression import unflatten
+from lazyload.core.slicing import concatenate, crop
+from lazyload.core.strides import boxes
 
 
 @given(views(), st.data())

@@ -9,13 +9,13 @@ from numpy.testing import assert_array_equal
 
 from lazyload import Split
 from lazyload.core.dtypes import DTYPES
-from lazyload.planning.planner import plan_reads
-from lazyload.planning.quantization import SCHEMES
-from lazyload.planning.requests import Medium, Place, Request, request_whole
+from lazyload.core.slicing import crop
+from lazyload.planning.requests import HOST, Medium, Place, Request, plan_reads, request_whole
 from lazyload.planning.reshard import reshard
+from lazyload.planning.route import is_direct
 from lazyload.planning.specs import Target, distinct, make_specs
+from lazyload.quantization import SCHEMES
 
-HOST = Place(Medium.HOST, "cpu")
 MATRIX = MEMORY[:16_384].reshape(32, 512)
 
 
@@ -26,8 +26,8 @@ def specs_of(tensors, **target):
 @given(views(), st.data())
 def test_a_request_for_a_box_reads_just_that_box(array, data):
     box = data.draw(boxes_in(array.shape))
-    plan = plan_reads(specs_of({"a": unread(array)}), [Request("a", DTYPES["int32"], HOST, box)])
-    (read,), expected = plan.reads, array[(*box, ...)]
+    plan = plan_reads([Request("a", crop(unread(array), box), HOST)])
+    (read,), expected = plan.requests, array[(*box, ...)]
     assert_array_equal(values(read.tensor), expected)
     assert plan.read_bytes == sum(plan.allocations["cpu"]) == expected.nbytes
 
@@ -50,14 +50,14 @@ def test_a_resharded_rank_has_its_slice_of_each_fused_part(saved, wanted, axis, 
 
 def test_tied_names_are_read_once():
     specs = specs_of({"a": unread(MATRIX), "b": unread(MATRIX), "c": unread(MATRIX[1:])})
-    plan = plan_reads(specs, request_whole(distinct(specs), HOST))
-    assert [read.name for read in plan.reads] == ["a", "c"]
+    plan = plan_reads(request_whole(distinct(specs), HOST))
+    assert [request.name for request in plan.requests] == ["a", "c"]
 
 
 def test_memory_that_a_place_holds_is_not_needed_again():
     specs = specs_of({"a": unread(MATRIX, "float32")}, dtype=DTYPES["float16"])
     requests = request_whole(specs.values(), Place(Medium.GPU, "cuda:1", held_bytes=768))
-    allocations = plan_reads(specs, requests, [("cpu", 5)]).allocations
+    allocations = plan_reads(requests, [("cpu", 5)]).allocations
     assert {device: sum(sizes) for device, sizes in allocations.items()} == {
         "cuda:1": 32_000,
         "cpu": 5,
@@ -69,12 +69,13 @@ def test_one_read_serves_a_quantized_weight_and_its_scales():
     shapes = {name: (spec.dtype.name, spec.shape) for name, spec in specs.items()}
     assert shapes == {"a.weight": ("int8", (32, 256)), "a.weight_scale": ("float16", (32,))}
     weight, scales = request_whole(specs.values(), HOST)
-    assert [read.serves for read in plan_reads(specs, [scales, weight]).reads] == [(1, 0)]
-    assert [read.serves for read in plan_reads(specs, [scales]).reads] == [(None, 0)]
+    assert (
+        plan_reads([scales, weight]).read_bytes == plan_reads([scales]).read_bytes == MATRIX.nbytes
+    )
 
 
 @pytest.mark.parametrize(
-    ("array", "medium", "is_direct"),
+    ("array", "medium", "expected"),
     [
         (MATRIX, Medium.FILE, True),
         (MATRIX, Medium.OPAQUE, False),
@@ -85,7 +86,5 @@ def test_one_read_serves_a_quantized_weight_and_its_scales():
         (MATRIX.T, Medium.FILE, False),
     ],
 )
-def test_the_route(array, medium, is_direct):
-    specs = specs_of({"a": unread(array)})
-    (read,) = plan_reads(specs, request_whole(specs.values(), Place(medium))).reads
-    assert read.is_direct is is_direct
+def test_the_route(array, medium, expected):
+    assert is_direct(unread(array), Place(medium)) is expected

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from math import gcd
 from typing import Any, Mapping
 
-from lazyload.core.manifest import Shape, Tiled
+from lazyload.core.expression import Expression
+from lazyload.core.manifest import Shape
 from lazyload.formats.opaque import attributes
 from lazyload.layouts.base import layer_shape, positive
 from lazyload.layouts.corrections import HF_CONFIG
@@ -37,7 +38,7 @@ def text_settings(config: Mapping[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Attention:
-    tensors: Mapping[str, Tiled]
+    tensors: Mapping[str, Expression]
     config: Mapping[str, Any]  # from `text_settings`
     has_config: bool
 

@@ -6,7 +6,7 @@ import re
 from typing import Any, Iterator, Mapping
 
 from lazyload.core.dtypes import DTYPES, FLOAT16, DType
-from lazyload.core.manifest import Tiled
+from lazyload.core.expression import Expression
 from lazyload.errors import CheckpointError
 from lazyload.formats.opaque import attributes, members
 from lazyload.formats.side_files import read_line
@@ -62,7 +62,7 @@ def _lists(layout: Layout, config: Mapping[str, Any]) -> Iterator[tuple[bool, An
             yield bool(is_strict), re.findall(r"""["']([^"']+)["']""", listed)
 
 
-def _saved_wide(tensors: Mapping[str, Tiled], config: Mapping[str, Any]) -> set[str]:
+def _saved_wide(tensors: Mapping[str, Expression], config: Mapping[str, Any]) -> set[str]:
     """A model that is saved in 16 bits has few tensors in float32, and those by design."""
     parts = (config, attributes(config.get("text_config")))
     stated = [part.get(key) for part in parts for key in DTYPE_KEYS]

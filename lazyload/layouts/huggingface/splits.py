@@ -10,7 +10,7 @@ import re
 from functools import partial
 from typing import Any, Callable, Mapping
 
-from lazyload.core.manifest import Tiled
+from lazyload.core.expression import Expression
 from lazyload.formats.opaque import attributes
 from lazyload.layouts.base import GLU, ROWS, Layout, by_gating, matrix_shape, positive
 from lazyload.layouts.corrections import HF_CONFIG
@@ -72,7 +72,7 @@ def _attention(attention: Attention) -> RuleTable:
     }
 
 
-def _mlp(tensors: Mapping[str, Tiled]) -> RuleTable:
+def _mlp(tensors: Mapping[str, Expression]) -> RuleTable:
     fused = Unsettled("the MLP's first layer holds both branches of a GLU, in an unknown order")
     table: dict[str, Any] = {}
     shared = ("shared_expert", "shared_experts", "shared_mlp")
@@ -97,7 +97,7 @@ def _mlp(tensors: Mapping[str, Tiled]) -> RuleTable:
     }
 
 
-def _stacked_experts(tensors: Mapping[str, Tiled], name: str) -> Rule | None:
+def _stacked_experts(tensors: Mapping[str, Expression], name: str) -> Rule | None:
     """transformers 5 stacks each expert's gate on its up projection. Other orders are turned."""
     block = name.rpartition(".")[0]
     first, second = (tensors.get(f"{block}.{leaf}") for leaf in ("gate_up_proj", "down_proj"))

@@ -1,0 +1,234 @@
+"""What a tensor is, before it is read: stored views, and what is done to them.
+
+Each node starts with its dtype, shape and size, as `Stored` does. Equal nodes have equal values.
+"""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence, Union
+
+from lazyload.core.dtypes import DType
+from lazyload.core.manifest import Inflated, Inline, Shape, Source, Stored
+from lazyload.core.strides import contiguous_strides, restride, strides_of
+
+WHOLE_AXIS = 1 << 62  # a length that covers any axis
+
+
+class Piece(NamedTuple):
+    origin: Shape
+    tensor: Expression
+
+
+class Joined(NamedTuple):
+    """A tensor that its pieces tile exactly. None of them is empty, or joined itself."""
+
+    dtype: DType
+    shape: Shape
+    nbytes: int
+    pieces: Sequence[Piece]
+
+
+class Cast(NamedTuple):
+    dtype: DType
+    shape: Shape
+    nbytes: int
+    source: Expression
+    is_checked: bool  # a value that does not fit is an error; otherwise it becomes what torch gives
+
+
+class Arithmetic(NamedTuple):
+    """An operator applied from left to right, to a tensor and then to tensors or numbers."""
+
+    dtype: DType
+    shape: Shape
+    nbytes: int
+    operator: str  # torch's name for it
+    operands: tuple[Expression | float, ...]
+
+
+class Result(NamedTuple):
+    """One of the tensors that quantization makes of a weight."""
+
+    suffix: str  # of its name, after the weight's
+    dtype: DType
+    # The rows and columns of the weight that one element stands for: a group, a block, or the codes
+    # that are packed into it. An axis that is left out is covered whole, and dropped.
+    cell: Shape
+
+    def shape_for(self, weight: Shape) -> Shape:
+        return tuple(-(-length // step) for length, step in zip(weight, self.cell))
+
+
+class Quantizer(NamedTuple):
+    """A transform of the engine."""
+
+    bits: int
+    results: tuple[Result, ...]
+
+
+class Quantized(NamedTuple):
+    """One result of quantizing `source`, from `origin` on."""
+
+    dtype: DType
+    shape: Shape
+    nbytes: int
+    source: Expression
+    quantizer: Quantizer
+    result: Result
+    origin: Shape
+
+    @property
+    def is_whole(self) -> bool:
+        return self.shape == self.result.shape_for(self.source.shape)
+
+
+Expression = Union[Stored, Joined, Cast, Arithmetic, Quantized]
+
+
+def join(like: Expression, shape: Shape, pieces: Sequence[Piece]) -> Expression:
+    if len(pieces) == 1:
+        return pieces[0].tensor
+    return Joined(like.dtype, shape, prod(shape) * like.dtype.itemsize, tuple(pieces))
+
+
+def cast(tensor: Expression, dtype: DType, is_checked: bool = True) -> Expression:
+    """Two casts round twice, so the first is dropped only if it loses nothing."""
+    if tensor.dtype is dtype:
+        return tensor
+    if type(tensor) is Cast and dtype.kind == "float" and _is_exact(tensor):
+        return cast(tensor.source, dtype, is_checked)
+    if type(tensor) is Joined and not is_stored(tensor):
+        pieces = [Piece(origin, cast(own, dtype, is_checked)) for origin, own in tensor.pieces]
+        return join(pieces[0].tensor, tensor.shape, pieces)
+    nbytes = tensor.nbytes // tensor.dtype.itemsize * dtype.itemsize
+    return Cast(dtype, tensor.shape, nbytes, tensor, is_checked)
+
+
+def arithmetic(operator: str, first: Expression, *others: Expression | float) -> Arithmetic:
+    return Arithmetic(*first[:3], operator, (first, *others))
+
+
+def quantized(source: Expression, quantizer: Quantizer, result: Result) -> Quantized:
+    shape = result.shape_for(source.shape)
+    nbytes = prod(shape) * result.dtype.itemsize
+    return Quantized(result.dtype, shape, nbytes, source, quantizer, result, (0,) * len(shape))
+
+
+def is_stored(tensor: Expression) -> bool:
+    """Whether its values are stored ones, in one piece or in several."""
+    if type(tensor) is not Joined:
+        return type(tensor) is Stored
+    return type(tensor.pieces) is Flat or all(type(own) is Stored for _, own in tensor.pieces)
+
+
+def pieces_of(tensor: Expression) -> Sequence[Piece]:
+    if type(tensor) is Joined:
+        return tensor.pieces
+    if type(tensor) is Cast:
+        dtype, _, _, source, is_checked = tensor
+        return [Piece(origin, cast(own, dtype, is_checked)) for origin, own in pieces_of(source)]
+    return (Piece((0,) * len(tensor.shape), tensor),) if tensor.nbytes else ()
+
+
+def stored_pieces(tensor: Expression) -> Iterator[tuple[Shape, Stored]]:
+    """The origins and views that tile a tensor which is only joined and cast."""
+    for origin, piece in pieces_of(tensor.source if type(tensor) is Cast else tensor):
+        (view,) = views_of(piece)
+        yield origin, view
+
+
+def operands_of(tensor: Expression) -> Sequence[Expression]:
+    if isinstance(tensor, (Cast, Quantized)):
+        return (tensor.source,)
+    if isinstance(tensor, Arithmetic):
+        return [operand for operand in tensor.operands if isinstance(operand, tuple)]
+    if isinstance(tensor, Joined):
+        pieces = tensor.pieces
+        return list(pieces.vectors()) if type(pieces) is Flat else [own for _, own in pieces]
+    return ()
+
+
+def map_operands(
+    tensor: Cast | Arithmetic, change: Callable[[Expression], Expression]
+) -> Expression:
+    """For the nodes that work element by element, so that a box of one is made of boxes."""
+    if isinstance(tensor, Cast):
+        return cast(change(tensor.source), tensor.dtype, tensor.is_checked)
+    operands: Any = [change(own) if isinstance(own, tuple) else own for own in tensor.operands]
+    return arithmetic(tensor.operator, *operands)
+
+
+def unchecked(tensor: Expression) -> Expression:
+    """With casts that give what torch's do, whatever the values."""
+    if isinstance(tensor, Cast):
+        return tensor._replace(source=unchecked(tensor.source), is_checked=False)
+    if isinstance(tensor, Joined) and not is_stored(tensor):
+        return join(tensor, tensor.shape, [Piece(at, unchecked(own)) for at, own in tensor.pieces])
+    return map_operands(tensor, unchecked) if isinstance(tensor, Arithmetic) else tensor
+
+
+def views_of(tensor: Expression) -> Sequence[Stored]:
+    if type(tensor) is Stored:
+        return (tensor,)
+    return [view for operand in operands_of(tensor) for view in views_of(operand)]
+
+
+def sources_of(tensors: Sequence[Expression]) -> list[Source | Inflated | Inline]:
+    found = {tensor.record.source: None for tensor in tensors if type(tensor) is Stored}
+    for tensor in [tensor for tensor in tensors if type(tensor) is not Stored]:
+        found.update({view.record.source: None for view in views_of(tensor)})
+    return list(found)
+
+
+def _is_exact(tensor: Cast) -> bool:
+    source, target = tensor.source.dtype, tensor.dtype
+    return source.kind == target.kind == "float" and target.itemsize > source.itemsize
+
+
+class Flat(Sequence[Piece]):
+    """The pieces of a tensor that is stored as runs of its flat vector, made when asked for.
+
+    A ZeRO-3 checkpoint has a run for each parameter and rank, which would be too many to keep.
+    """
+
+    def __init__(self, shape: Shape, vectors: Callable[[], Iterable[Stored]]) -> None:
+        self._shape, self.vectors = shape, vectors
+
+    def runs(self) -> Iterator[tuple[Shape, Stored]]:
+        position = 0
+        for view in self.vectors():
+            yield (position,), view
+            position += view.shape[0]
+
+    def __iter__(self) -> Iterator[Piece]:
+        for (first,), view in self.runs():
+            yield from _unflatten(first, view, self._shape)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __getitem__(self, index: Any) -> Any:
+        return list(iter(self))[index]
+
+
+def unflatten(dtype: DType, shape: Shape, vectors: Callable[[], Iterable[Stored]]) -> Joined:
+    """`vectors` gives the runs in order, and none that is empty."""
+    return Joined(dtype, shape, prod(shape) * dtype.itemsize, Flat(shape, vectors))
+
+
+def _unflatten(first: int, view: Stored, shape: Shape) -> Iterator[Piece]:
+    """A run that starts or ends in mid-row becomes several pieces."""
+    steps = contiguous_strides(shape, 1)
+    (stride,), position, end = strides_of(view), first, first + view.shape[0]
+    strides = [step * stride for step in steps]
+    while position < end:
+        origin = tuple(position // step % length for step, length in zip(steps, shape))
+        lengths = [1] * len(shape)
+        for axis, step in enumerate(steps):
+            if position % step == 0 and step <= end - position:
+                rows = min((end - position) // step, shape[axis] - origin[axis])
+                lengths[axis:] = [rows, *shape[axis + 1 :]]
+                break
+        yield Piece(origin, restride(view, tuple(lengths), strides, (position - first) * stride))
+        position += prod(lengths)

@@ -1,0 +1,87 @@
+"""Cutting and joining tensors that have not been read."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Sequence
+
+from lazyload.core.expression import (
+    WHOLE_AXIS,
+    Expression,
+    Joined,
+    Piece,
+    Quantized,
+    join,
+    map_operands,
+    pieces_of,
+    quantized,
+)
+from lazyload.core.manifest import Shape, Stored
+from lazyload.core.strides import Box, restride, strides_of
+
+
+def crop(tensor: Expression, box: Box) -> Expression:
+    """A box of any tensor, which reads no more than it must."""
+    if len(box) != len(tensor.shape) or not all(
+        0 <= cut.start <= cut.stop <= length for cut, length in zip(box, tensor.shape)
+    ):
+        raise ValueError(f"{box} is no box of the shape {tensor.shape}")
+    shape = tuple(cut.stop - cut.start for cut in box)
+    if 0 in shape:
+        return join(tensor, shape, [])
+    if isinstance(tensor, Stored):
+        strides = strides_of(tensor)
+        return restride(tensor, shape, strides, sum(c.start * s for c, s in zip(box, strides)))
+    if isinstance(tensor, Quantized):
+        return _crop_quantized(tensor, box, shape)
+    if not isinstance(tensor, Joined):
+        return map_operands(tensor, lambda operand: crop(operand, box))
+    pieces = []
+    for origin, own in tensor.pieces:
+        inside = tuple(
+            slice(max(cut.start - start, 0), min(cut.stop - start, length))
+            for cut, start, length in zip(box, origin, own.shape)
+        )
+        if all(cut.start < cut.stop for cut in inside):
+            moved = tuple(max(start - cut.start, 0) for cut, start in zip(box, origin))
+            pieces.append(Piece(moved, crop(own, inside)))
+    return join(tensor, shape, pieces)
+
+
+def narrow(tensor: Expression, axis: int, start: int, stop: int) -> Expression:
+    if (start, stop) == (0, tensor.shape[axis]):
+        return tensor
+    box = [slice(0, length) for length in tensor.shape]
+    box[axis] = slice(start, stop)
+    return crop(tensor, tuple(box))
+
+
+def concatenate(tensors: Sequence[Expression], axis: int) -> Expression:
+    def along_axis(values: Shape, value: int) -> Shape:
+        return (*values[:axis], value, *values[axis + 1 :])
+
+    if not tensors or not all(0 <= axis < len(tensor.shape) for tensor in tensors):
+        raise ValueError(f"there is no axis {axis} to join along")
+    if len({(tensor.dtype, along_axis(tensor.shape, 0)) for tensor in tensors}) > 1:
+        raise ValueError(f"tensors that differ in dtype, or off axis {axis}, can't be joined")
+    pieces, length = [], 0
+    for tensor in tensors:
+        for origin, own in pieces_of(tensor):
+            pieces.append(Piece(along_axis(origin, origin[axis] + length), own))
+        length += tensor.shape[axis]
+    return join(tensors[0], along_axis(tensors[0].shape, length), pieces)
+
+
+def _crop_quantized(tensor: Quantized, box: Box, shape: Shape) -> Quantized:
+    """A code depends on all that shares its scale, so the source is cut between such groups."""
+    source, quantizer, result = tensor.source, tensor.quantizer, tensor.result
+    covering, origin = [slice(0, length) for length in source.shape], []
+    for axis, (cut, at, step) in enumerate(zip(box, tensor.origin, result.cell)):
+        group = max((*each.cell, WHOLE_AXIS)[axis] for each in quantizer.results)
+        first = (at + cut.start) * step // group * group
+        last = -(-(at + cut.stop) * step // group) * group
+        covering[axis] = slice(first, min(last, source.shape[axis]))
+        origin.append(at + cut.start - first // step)
+    whole = quantized(crop(source, tuple(covering)), quantizer, result)
+    nbytes = prod(shape) * tensor.dtype.itemsize
+    return whole._replace(shape=shape, nbytes=nbytes, origin=tuple(origin))

@@ -1,0 +1,69 @@
+"""Carries out requests. A load, a lazy tensor's copy and a conversion all come through here."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from typing import Sequence
+
+from lazyload.core.expression import Quantized
+from lazyload.engine.engine import Engine, Named, ReadOptions
+from lazyload.engine.progress import Progress
+from lazyload.engine.sink import Sink
+from lazyload.engine.staging import Calculate, Stager
+from lazyload.planning.requests import Request
+from lazyload.planning.route import is_direct
+
+
+class Executor:
+    """Serves any requests that are made from `tensors`, through one engine, until it is closed."""
+
+    def __init__(
+        self, tensors: Named, options: ReadOptions, progress: Progress, calculate: Calculate
+    ) -> None:
+        self.engine = Engine(tensors, options, progress)
+        self._stager = Stager(self.engine, calculate)
+
+    def __enter__(self) -> Executor:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def rest(self) -> None:
+        """Lets go of files, connections and memory, until the next run."""
+        self._stager.release()
+        self.engine.rest()
+
+    def close(self) -> None:
+        self._stager.release()
+        self.engine.close()
+
+    def run(self, requests: Sequence[Request], sink: Sink, finish: bool = True) -> None:
+        """With `finish`, also reads whatever the checksums still lack."""
+        engine, staged = self.engine, []
+        # Requests and their addresses, by whether they are quantized and by their device.
+        batches: dict[tuple[bool, str], tuple[list[Request], list[int]]] = {}
+        for index, request in enumerate(requests):
+            _, tensor, place = request
+            if is_direct(tensor, place):
+                key = type(tensor) is Quantized, place.device
+                batch, addresses = batches.get(key) or batches.setdefault(key, ([], []))
+                batch.append(request)
+                addresses.append(sink.address(index))
+            else:
+                staged.append(index)
+        for index in staged:
+            sink.wait(requests[index].place.device, engine.idle)
+            with closing(self._stager.blocks(requests[index])) as blocks:
+                sink.put(index, blocks)
+        # Plain copies come last, so that what a checksum lacks is read with them, in file order.
+        keys = sorted(batches, reverse=True)
+        for key in keys:
+            is_quantized, device = key
+            sink.wait(device, engine.idle)
+            if is_quantized:
+                engine.quantize(*batches[key], sink.for_engine(device))
+            else:
+                engine.copy(*batches[key], sink.for_engine(device), finish and key is keys[-1])
+        if finish and (not keys or keys[-1][0]):
+            engine.finish()

@@ -1,0 +1,51 @@
+"""torch's tensors as the sink of requests."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Callable, Iterable, Sequence
+
+import torch
+
+from lazyload.core.extension import native
+from lazyload.core.strides import Box
+from lazyload.engine.sink import Sink
+from lazyload.engine.staging import Block
+from lazyload.runtime import devices, memory
+from lazyload.runtime.calculate import as_tensor
+
+if TYPE_CHECKING:
+    from lazyload import _native
+
+
+class TensorSink(Sink):
+    """Has a tensor for each request, of its shape and dtype and with the strides of its place."""
+
+    def __init__(self, targets: Sequence[torch.Tensor]) -> None:
+        self._targets = targets
+
+    def wait(self, device: str, idle: Callable[[], None]) -> None:
+        if device != "cpu":
+            devices.await_stream(torch.device(device), idle)
+
+    def for_engine(self, device: str) -> _native.Sink:
+        target = None if device == "cpu" else devices.cuda_target(torch.device(device))
+        if target is None:
+            return native.host_sink(False)
+        # A default stream's handle means another stream to the workers if it is the per-thread one,
+        # or if the caller has its own context current, as with PyCUDA.
+        devices.drain_stream(torch.device(device))
+        return native.cuda_sink(*target)
+
+    def address(self, index: int) -> int:
+        return memory.address_of(self._targets[index])
+
+    def put(self, index: int, blocks: Iterable[tuple[Box, Block]]) -> None:
+        """A wrapper's slices may be copies, so it gets all its values in one copy_."""
+        plain = target = self._targets[index]
+        if memory.is_wrapper(target):
+            plain = memory.empty(target.shape, target.dtype, target.device)
+        for box, block in blocks:
+            memory.copy_bits(as_tensor(block), plain[box])
+        if plain is not target:
+            memory.copy_bits(plain, target)
+        devices.drain_stream(target.device)
