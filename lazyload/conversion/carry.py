@@ -29,8 +29,9 @@ from lazyload.layouts.corrections import HF_CONFIG
 from lazyload.layouts.huggingface.files import ADAPTER, INDEX_FILE, SET_FILE, TRAINING_FILE
 from lazyload.storage.base import Folder
 from lazyload.storage.local import LOCAL
+from lazyload.storage.names import is_safe_name
 
-MAX_NAMES, MAX_DEPTH, MAX_NAME_BYTES = 10_000, 8, 255
+MAX_NAMES, MAX_DEPTH = 10_000, 8
 MAX_RUN_FILE_BYTES = 64 * MIB  # a run's folder may hold its data too
 
 TRAINING, COPIES = "training state", "other variants, formats or steps"
@@ -133,13 +134,13 @@ def _is_skipped(around: Surroundings, folder: Folder, name: str) -> bool:
         return True
     if _BOOKKEEPING.fullmatch(name) or (name == torch_dist.BACKENDS and folder.has(dcp.METADATA)):
         return True
-    is_local = folder.tree is LOCAL and _is_safe(name)
+    is_local = folder.tree is LOCAL and is_safe_name(name)
     return is_local and os.path.realpath(path) == os.path.realpath(around.destination)
 
 
 def _look(around: Surroundings, folder: Folder, name: str, is_top: bool) -> Folder | Source | str:
     """What a name stands for, or else why it is left out."""
-    if not _is_safe(name):
+    if not is_safe_name(name):
         return UNSAFE
     if name.startswith("."):
         return HIDDEN
@@ -195,12 +196,6 @@ def _folder_reason(around: Surroundings, folder: Folder) -> str | None:
 def _architectures(folder: Folder) -> object:
     config = read_json(folder.file(HF_CONFIG)) if folder.has(HF_CONFIG) else {}
     return config.get("architectures")
-
-
-def _is_safe(name: str) -> bool:
-    """A listing of a bucket or a tar may hold any text."""
-    is_plain = name not in ("", ".", "..") and "/" not in name and name.isprintable()
-    return is_plain and len(name.encode()) <= MAX_NAME_BYTES
 
 
 def _leads_inside(path: str, root: str) -> bool:

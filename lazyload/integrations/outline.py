@@ -19,6 +19,7 @@ from lazyload.errors import CheckpointError, UsageError
 from lazyload.formats.side_files import read_json
 from lazyload.storage import scheme_of, storage_for
 from lazyload.storage.base import Folder
+from lazyload.storage.names import is_safe_name
 from lazyload.storage.reader import Reader
 
 WEIGHTS = (".safetensors", ".bin")
@@ -89,7 +90,7 @@ def _is_downloaded(name: str, revision: str) -> bool:
 
 
 def _is_plain(name: str) -> bool:
-    return name.isprintable() and "/" not in name and not name.startswith(".")
+    return is_safe_name(name) and not name.startswith(".")
 
 
 def _copy(folder: Folder, place: Path, name: str) -> None:

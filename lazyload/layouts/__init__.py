@@ -29,6 +29,7 @@ from lazyload.layouts.huggingface import diffusers, files
 from lazyload.layouts.single import SingleFile
 from lazyload.storage.base import Folder
 from lazyload.storage.locate import enclosed, folder_around, locate
+from lazyload.storage.names import is_safe_name
 
 # The first that knows the folder wins. Pipeline and ZeRO-3 folders also look like DeepSpeed's,
 # NeMo's like Megatron's, and torch_dist like any distributed checkpoint.
@@ -217,8 +218,7 @@ def _follow_tracker(folder: Folder) -> Folder | CheckpointError | None:
         tag = f"snapshots/{read_line(tracker)}"
     else:
         return None
-    inside = tag.isprintable() and not re.search(r"^$|^/|(^|/)\.\.(/|$)|^\.$", tag)
-    found = folder.subfolder(tag) if inside else None
+    found = folder.subfolder(tag) if is_safe_name(tag, nested=True) else None
     return found or CheckpointError(
         f"{tracker.name} names the folder {tag[:200]!r}, which is missing. Beside it are: "
         f"{listing(folder.names)}. Correct that file, or pass the folder that you want."

@@ -21,6 +21,7 @@ from lazyload.formats.tensor_file import Deferred, TensorFile
 from lazyload.formats.unpickler import Unpickler, check_size, is_shape
 from lazyload.layouts.base import Layout, Query, count_ranks
 from lazyload.storage.base import Folder
+from lazyload.storage.names import is_safe_name
 from lazyload.storage.reader import Reader
 
 METADATA = ".metadata"
@@ -215,7 +216,7 @@ class Distributed(Layout):
 
     def _place(self, name: str, place: dict[str, Any]) -> _Place:
         file, offset, nbytes = (place.get(key, -1) for key in ("relative_path", "offset", "length"))
-        if type(file) is not str or not is_shape((offset, nbytes)) or "/" in file or "\0" in file:
+        if not is_safe_name(file) or not is_shape((offset, nbytes)):
             raise self._invalid(name)
         if place.get("transform_descriptors"):
             raise self._unsupported("compression")

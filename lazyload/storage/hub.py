@@ -16,7 +16,8 @@ from lazyload.storage import http
 from lazyload.storage.http import REDIRECTS, Reply, Route, route_to, with_retries
 from lazyload.storage.link import Link, follow
 from lazyload.storage.local import LOCAL
-from lazyload.storage.remote import RemoteStorage, is_plain_name, require_extra
+from lazyload.storage.names import is_safe_name
+from lazyload.storage.remote import RemoteStorage, require_extra
 
 REPOSITORY = r"\w[\w.-]*(?:/\w[\w.-]*)?"
 URL = rf"(({REPOSITORY})(?:@(refs/(?:pr|convert)/\w+|[^/?:@]+))?)(/[^?]*)?"
@@ -111,7 +112,8 @@ class HubStorage(RemoteStorage):
     def _commit(self) -> _Commit:
         """The revision as it was when first asked for."""
         name, files = self._cached_commit() if _is_offline() else self._current_commit()
-        return _Commit(name, frozenset(f for f in files if all(map(is_plain_name, f.split("/")))))
+        is_inside = partial(is_safe_name, listed=True)
+        return _Commit(name, frozenset(f for f in files if all(map(is_inside, f.split("/")))))
 
     def _current_commit(self) -> tuple[str, Iterable[str]]:
         ask = partial(

@@ -157,11 +157,6 @@ class RemoteStorage(Storage):
         return inner
 
 
-def is_plain_name(name: str) -> bool:
-    """Whether a name from a listing stays in its folder."""
-    return name not in ("", ".", "..") and "\0" not in name and "/" not in name
-
-
 def require_extra(extra: str, path: str) -> None:
     try:
         importlib.import_module(EXTRAS[extra])

@@ -13,7 +13,8 @@ from typing import Any, Iterable, Iterator
 from lazyload.errors import Denied, Missing, RemoteError, UsageError
 from lazyload.storage import http
 from lazyload.storage.http import Reply, Route, route_to, with_retries
-from lazyload.storage.remote import RemoteStorage, is_plain_name, require_extra
+from lazyload.storage.names import is_safe_name
+from lazyload.storage.remote import RemoteStorage, require_extra
 
 SIGNATURE_SECONDS = 3600
 AWS_ENDPOINT = r"https://s3(-fips)?(\.[a-z0-9-]+)?\.amazonaws\.com"
@@ -143,7 +144,7 @@ class S3Storage(RemoteStorage):
                 found.setdefault(entry["Key"], False)
             found.update((entry["Prefix"][:-1], True) for entry in page.get("CommonPrefixes", ()))
         names = {key[len(prefix) :]: kind for key, kind in found.items() if key.startswith(prefix)}
-        return {name: kind for name, kind in names.items() if is_plain_name(name)}
+        return {name: kind for name, kind in names.items() if is_safe_name(name, listed=True)}
 
     def _connect(self) -> Any:
         with self._lock:

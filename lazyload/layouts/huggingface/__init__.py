@@ -16,6 +16,7 @@ from lazyload.layouts.huggingface import files, splits
 from lazyload.layouts.huggingface.files import FileSet
 from lazyload.rules import RuleTable
 from lazyload.storage.base import Folder
+from lazyload.storage.names import is_safe_name
 from lazyload.storage.reader import Reader
 
 
@@ -38,7 +39,7 @@ def detect(folder: Folder, query: Query, plain_only: bool = False) -> Layout | N
         if layout and fault:
             layout.notes.append(f"its config is not used, since {fault}")
         return layout
-    if files.stays_inside(named) and folder.has(named):
+    if is_safe_name(named, nested=True) and folder.has(named):
         if named.endswith(".json"):
             return open_index(folder, named, query)
         return _open(folder, FileSet([named]), query)

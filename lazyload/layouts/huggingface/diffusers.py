@@ -5,8 +5,9 @@ from __future__ import annotations
 from lazyload.core.text import listing
 from lazyload.errors import CheckpointError
 from lazyload.formats.side_files import read_json
-from lazyload.layouts.huggingface.files import SET_FILE, stays_inside
+from lazyload.layouts.huggingface.files import SET_FILE
 from lazyload.storage.base import Folder
+from lazyload.storage.names import is_safe_name
 
 INDEX_FILES = ("model_index.json", "modular_model_index.json")
 
@@ -22,7 +23,7 @@ def refuse_pipeline(folder: Folder, loose_files: list[str]) -> None:
     index = next(filter(folder.has, INDEX_FILES), None)
     if index is None:
         return
-    names = [name for name in read_json(folder.file(index)) if stays_inside(name)]
+    names = [name for name in read_json(folder.file(index)) if is_safe_name(name, nested=True)]
     inner = {name: folder.subfolder(name) for name in names if not {"/", "."} & set(name)}
     components = {name: each for name, each in inner.items() if each and each.matches(SET_FILE)}
     if not components:

@@ -12,6 +12,7 @@ from lazyload.errors import CheckpointError, damaged
 from lazyload.formats.side_files import read_json
 from lazyload.layouts.converted import refuse_unfinished
 from lazyload.storage.base import Folder
+from lazyload.storage.names import is_safe_name
 
 MODEL, DIFFUSERS, ADAPTER = "model", "diffusion_pytorch_model", "adapter_model"
 # In the order in which the libraries prefer them.
@@ -61,16 +62,12 @@ def part_file(part: int, parts: int, stem: str = MODEL, extension: str = "safete
     return f"{stem}-{part + 1:05d}-of-{parts:05d}.{extension}"
 
 
-def stays_inside(name: object) -> bool:
-    return type(name) is str and name.isprintable() and not {"", ".."} & set(name.split("/"))
-
-
 def read_index(folder: Folder, index: str) -> FileSet:
     source = folder.file(index)
     weight_map = read_json(source, MAX_HEADER_BYTES).get("weight_map")
     if not (isinstance(weight_map, dict) and weight_map):
         raise damaged(source.name, "it has no weight_map")
-    if not all(map(stays_inside, weight_map.values())):
+    if not all(is_safe_name(name, nested=True) for name in weight_map.values()):
         raise damaged(source.name, "its weight_map names a file outside its folder")
     return FileSet(sorted(set(weight_map.values())), index, weight_map)
 
