@@ -5,8 +5,9 @@ PYTHON_SAT ?= python3.9
 FUZZ_SECONDS ?= 600
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 
-NATIVE := setup.py $(wildcard csrc/*)
-CXX_FILES := $(wildcard csrc/* tests/engine/*.cpp tests/engine/standin/*.cpp fuzz/*.cpp)
+CSRC := $(wildcard csrc/*.?pp csrc/*/*.?pp)
+NATIVE := setup.py $(CSRC)
+CXX_FILES := $(CSRC) $(wildcard tests/engine/*.cpp tests/engine/standin/*.cpp fuzz/*.cpp)
 
 .PHONY: demo test test-old test-slow test-sat test-vllm gpu-test gpu lint benchmark fuzz minio
 
@@ -46,7 +47,7 @@ lint: .venv/.installed
 	.venv/bin/lint-imports --no-cache
 	.venv/bin/clang-format --dry-run --Werror $(CXX_FILES)
 	$(CXX) -std=c++17 -fsyntax-only -Wall -Wextra -Wpedantic -Wshadow -Werror \
-		-DPy_LIMITED_API=0x03080000 -Icsrc $(wildcard csrc/*.cpp tests/engine/*.cpp) \
+		-DPy_LIMITED_API=0x03080000 -Icsrc $(filter %.cpp,$(CSRC)) $(wildcard tests/engine/*.cpp) \
 		-isystem "$$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
 
 benchmark: .venv/.installed
@@ -58,7 +59,7 @@ fuzz: .venv/.installed
 	.venv/bin/pip install --quiet atheris
 	mkdir -p build/fuzz/engine-corpus
 	clang++ -std=c++17 -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -Icsrc \
-		fuzz/engine.cpp $(filter-out csrc/module.cpp,$(wildcard csrc/*.cpp)) -lz -o build/fuzz/engine
+		fuzz/engine.cpp $(filter-out csrc/python/% %.hpp,$(CSRC)) -lz -o build/fuzz/engine
 	cd build/fuzz && ./engine engine-corpus -max_total_time=$(FUZZ_SECONDS) -timeout=20
 	cd build/fuzz && ../../.venv/bin/python ../../fuzz/parsers.py parsers-corpus \
 		-max_total_time=$(FUZZ_SECONDS) -timeout=5

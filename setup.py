@@ -24,8 +24,9 @@ setup(
     ext_modules=[
         Extension(
             "lazyload._native",
-            sources=sorted(glob("csrc/*.cpp")),
-            depends=sorted(glob("csrc/*.hpp")),
+            sources=sorted(glob("csrc/**/*.cpp", recursive=True)),
+            depends=sorted(glob("csrc/**/*.hpp", recursive=True)),
+            include_dirs=["csrc"],
             define_macros=[("Py_LIMITED_API", "0x03080000")],
             extra_compile_args=["-std=c++17", "-O2", "-g0", "-fvisibility=hidden", "-pthread"],
             extra_link_args=["-pthread"],

@@ -3,7 +3,7 @@
 namespace lazyload {
 namespace {
 
-constexpr u64 kHeaderWords = 6;
+constexpr u64 kHeaderFields = 6;
 constexpr u64 kMaxAxes = 64;
 
 u64 multiply_add(u64 a, u64 b, u64 c) {
@@ -25,14 +25,14 @@ u64 Copy::nbytes() const {
   return total;
 }
 
-Copy Copy::hull(u64 gap) const {
-  Copy hull = *this;
-  hull.transform = {};
-  while (!hull.axes.empty() && hull.axes.back().from_stride <= hull.run + gap) {
-    hull.run += (hull.axes.back().count - 1) * hull.axes.back().from_stride;
-    hull.axes.pop_back();
+Copy Copy::without_gaps(u64 gap) const {
+  Copy filled = *this;
+  filled.transform = {};
+  while (!filled.axes.empty() && filled.axes.back().from_stride <= filled.run + gap) {
+    filled.run += (filled.axes.back().count - 1) * filled.axes.back().from_stride;
+    filled.axes.pop_back();
   }
-  return hull;
+  return filled;
 }
 
 bool Copy::is_transposition() const {
@@ -42,7 +42,7 @@ bool Copy::is_transposition() const {
   return axes.size() >= 2 && is_element && axes[axes.size() - 2].to_stride == transform.scaled(run);
 }
 
-void Copy::settle(u64 source_bytes, Span destination) {
+void Copy::normalize(u64 source_bytes, Span destination) {
   require(run % transform.from_bytes == 0, "a run ends inside an element");
   if (transform.is_plain()) transform = {};
   axes.erase(std::remove_if(axes.begin(), axes.end(), [](const Axis& a) { return a.count == 1; }),
@@ -64,25 +64,26 @@ void Copy::settle(u64 source_bytes, Span destination) {
           "a copy writes outside its destination");
 }
 
-std::vector<Copy> decode_copies(const std::vector<u64>& words, u64 source_bytes) {
-  for (const u64 word : words) require(word < kMaxAddress, "a copy has a value out of range");
+std::vector<Copy> decode_copies(const std::vector<u64>& descriptors, u64 source_bytes) {
+  for (const u64 field : descriptors)
+    require(field < kMaxAddress, "a copy has a value out of range");
   std::vector<Copy> copies;
-  for (size_t at = 0; at < words.size();) {
-    require(words.size() - at >= kHeaderWords, "the list of copies is cut off");
-    const u64* word = &words[at];
-    const u64 axis_count = word[5] & 0xFF;
-    Copy copy{word[0], word[1] + word[3], word[4], {}, Transform::decode(word[5])};
+  for (size_t at = 0; at < descriptors.size();) {
+    require(descriptors.size() - at >= kHeaderFields, "the list of copies is cut off");
+    const u64* field = &descriptors[at];
+    const u64 axis_count = field[5] & 0xFF;
+    Copy copy{field[0], field[1] + field[3], field[4], {}, Transform::decode(field[5])};
     require(axis_count <= kMaxAxes, "a copy has too many axes");
-    at += kHeaderWords + 3 * axis_count;
-    require(at <= words.size(), "the list of copies is cut off");
+    at += kHeaderFields + 3 * axis_count;
+    require(at <= descriptors.size(), "the list of copies is cut off");
 
     u64 nbytes = copy.run;
-    for (const u64* axis = word + kHeaderWords; axis < words.data() + at; axis += 3) {
+    for (const u64* axis = field + kHeaderFields; axis < descriptors.data() + at; axis += 3) {
       nbytes = multiply_add(nbytes, axis[0], 0);
       copy.axes.push_back({axis[0], axis[1], axis[2], 0});
     }
     if (nbytes == 0) continue;
-    copy.settle(source_bytes, {word[1], word[1] + word[2]});
+    copy.normalize(source_bytes, {field[1], field[1] + field[2]});
     copies.push_back(std::move(copy));
   }
   return copies;

@@ -38,12 +38,12 @@ struct Copy {
   Transform transform;     // `run` is in the source's bytes
 
   // Puts the axes in order, and checks that it stays inside its source and its destination.
-  void settle(u64 source_bytes, Span destination);
+  void normalize(u64 source_bytes, Span destination);
 
   Span source() const;
   u64 nbytes() const;
   // The same source with gaps of up to `gap` bytes filled in. Its destination means nothing.
-  Copy hull(u64 gap) const;
+  Copy without_gaps(u64 gap) const;
   bool is_transposition() const;
 
   // Calls `emit(Rows)` or `emit(Tile)` for all bytes whose source lies in `clip`.
@@ -107,10 +107,10 @@ auto by_rows(Function function) {
   };
 }
 
-// Decodes copies and checks every range. Each is the words
+// Decodes copies and checks every range. Each descriptor is the 64-bit fields
 //   from, destination, destination_bytes, offset, run, n, n x (count, from_stride, to_stride)
 // where n's higher bits are a Transform, and must stay inside [0, source_bytes) and its
 // destination. Empty copies are dropped.
-std::vector<Copy> decode_copies(const std::vector<u64>& words, u64 source_bytes);
+std::vector<Copy> decode_copies(const std::vector<u64>& descriptors, u64 source_bytes);
 
 }  // namespace lazyload

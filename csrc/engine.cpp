@@ -5,7 +5,7 @@
 namespace lazyload {
 namespace {
 
-constexpr std::chrono::milliseconds kTickInterval{50}, kDepthInterval{3};
+constexpr std::chrono::milliseconds kProgressInterval{50}, kDepthInterval{3};
 // Less work than this is done sooner than threads are started.
 constexpr u64 kMinThreadedBytes = 512 * KiB;
 // A read that lands in host memory needs no slot, so there may be more of those.
@@ -22,11 +22,12 @@ Span destination_of(const Copy& copy) {
 
 // Local reads gain nothing from their neighbours.
 template <typename Item>
-std::vector<Span> stretches_of(const std::vector<Item>& items, size_t depth, const Volume& volume) {
-  if (volume.has_remote()) return cut_into_stretches(items, depth);
-  std::vector<Span> stretches;
-  for (size_t n = 0; n < items.size(); ++n) stretches.push_back({n, n + 1});
-  return stretches;
+std::vector<Span> batches_of(const std::vector<Item>& items, size_t depth,
+                             const AddressSpace& sources) {
+  if (sources.has_remote()) return cut_into_batches(items, depth);
+  std::vector<Span> batches;
+  for (size_t n = 0; n < items.size(); ++n) batches.push_back({n, n + 1});
+  return batches;
 }
 
 }  // namespace
@@ -34,20 +35,20 @@ std::vector<Span> stretches_of(const std::vector<Item>& items, size_t depth, con
 // A local disk gains little from more than half the buffer, and requests wait in their sockets.
 Engine::Engine(std::vector<Segment> segments, std::vector<Span> records, Settings settings)
     : settings_(settings),
-      volume_(std::move(segments)),
-      ledger_(std::move(records)),
+      sources_(std::move(segments)),
+      crcs_(std::move(records)),
       ring_(settings.workers,
-            settings.buffer_bytes / (settings.is_network && !volume_.has_remote() ? 1 : 2),
-            volume_.has_remote()  ? kRemoteSlotBytes
+            settings.buffer_bytes / (settings.is_network && !sources_.has_remote() ? 1 : 2),
+            sources_.has_remote() ? kRemoteSlotBytes
             : settings.is_network ? 1 * MiB
                                   : 2 * MiB),
       depth_(ring_.workers(), settings.is_network) {}
 
-std::vector<Checksum> Engine::run(const std::vector<u64>& copies, std::vector<Span> settle,
-                                  Sink& sink, const Tick& tick) {
+std::vector<Checksum> Engine::run(const std::vector<u64>& copies, std::vector<Span> to_checksum,
+                                  Sink& sink, const ProgressCallback& progress) {
   check_process();
-  const Schedule schedule(decode_copies(copies, volume_.nbytes()), std::move(settle), volume_,
-                          ledger_, ring_.slot_bytes(), settings_.gaps());
+  const Schedule schedule(decode_copies(copies, sources_.nbytes()), std::move(to_checksum),
+                          sources_, crcs_, ring_.slot_bytes(), settings_.gaps());
   const std::vector<Chunk>& chunks = schedule.chunks();
   if (chunks.empty()) return {};
 
@@ -65,94 +66,95 @@ std::vector<Checksum> Engine::run(const std::vector<u64>& copies, std::vector<Sp
   const bool lands = sink.is_memory() && settings_.is_network && !settings_.is_shared;
   size_t limit =
       sink.is_memory() ? ring_.slots() * (lands ? kLandingsPerSlot : 1) : ring_.slots() / 2;
-  if (volume_.has_remote()) limit = std::min(limit, settings_.max_requests());
-  const std::vector<Span> stretches = stretches_of(chunks, limit, volume_);
+  if (sources_.has_remote()) limit = std::min(limit, settings_.max_requests());
+  const std::vector<Span> batches = batches_of(chunks, limit, sources_);
   execute(
-      sink, stretches.size(),
-      [&](Worker& worker, size_t n) { worker.process(schedule, stretches[n]); },
-      [&](size_t n) { return is_small || chunks[stretches[n].begin].segment->produce; }, limit,
-      tick);
-  return ledger_.take_completed();
+      sink, batches.size(), [&](Worker& worker, size_t n) { worker.process(schedule, batches[n]); },
+      [&](size_t n) { return is_small || chunks[batches[n].begin].segment->produce; }, limit,
+      progress);
+  return crcs_.take_completed();
 }
 
-std::vector<Checksum> Engine::quantize(const std::vector<u64>& words, Sink& sink,
-                                       const Tick& tick) {
+std::vector<Checksum> Engine::quantize(const std::vector<u64>& descriptors, Sink& sink,
+                                       const ProgressCallback& progress) {
   check_process();
   std::vector<Matrix> matrices, refetched;
   std::vector<Span> destinations;
   size_t limit = ring_.slots() / 2;
-  for (Matrix& matrix : decode_matrices(words)) {
+  for (Matrix& matrix : decode_matrices(descriptors)) {
     const u64 nbytes = matrix.values_to ? matrix.rows * matrix.columns * matrix.bits / 8 : 0;
     destinations.push_back({matrix.values_to, matrix.values_to + nbytes});
-    const size_t requests = settings_.max_requests(), abreast = panels_abreast(matrix);
-    if (volume_.has_remote()) {
-      limit = std::min(limit, abreast && abreast <= requests ? requests / abreast : requests);
+    const size_t requests = settings_.max_requests(), per_row = panels_per_row(matrix);
+    if (sources_.has_remote()) {
+      limit = std::min(limit, per_row && per_row <= requests ? requests / per_row : requests);
     }
-    (volume_.has_remote() && is_transposed(matrix) ? refetched : matrices)
+    (sources_.has_remote() && is_transposed(matrix) ? refetched : matrices)
         .push_back(std::move(matrix));
   }
   sink.prepare(ring_, destinations);
-  quantize(matrices, std::min(ring_.slot_bytes(), 1 * MiB), limit, sink, tick);
+  quantize(matrices, std::min(ring_.slot_bytes(), 1 * MiB), limit, sink, progress);
   // No page cache keeps what one band has fetched for the next, so these get few, large bands.
   const u64 large_bytes = std::min(settings_.buffer_bytes / 2, kMaxBandBytes);
-  quantize(refetched, large_bytes, std::min<size_t>(limit, 2), sink, tick);
-  return ledger_.take_completed();
+  quantize(refetched, large_bytes, std::min<size_t>(limit, 2), sink, progress);
+  return crcs_.take_completed();
 }
 
 void Engine::quantize(const std::vector<Matrix>& matrices, u64 band_bytes, size_t limit, Sink& sink,
-                      const Tick& tick) {
+                      const ProgressCallback& progress) {
   if (matrices.empty()) return;
   const std::vector<Band> bands = cut_into_bands(matrices, band_bytes);
-  const std::vector<Span> stretches = stretches_of(bands, limit, volume_);
+  const std::vector<Span> batches = batches_of(bands, limit, sources_);
   std::vector<bool> is_produced;
   for (const Matrix& matrix : matrices) {
     is_produced.push_back(std::any_of(
         matrix.panels.begin(), matrix.panels.end(),
-        [&](const Panel& p) { return static_cast<bool>(volume_.segment_at(p.from).produce); }));
+        [&](const Panel& p) { return static_cast<bool>(sources_.segment_at(p.from).produce); }));
   }
   execute(
-      sink, stretches.size(),
-      [&](Worker& worker, size_t n) { worker.process(bands, stretches[n], band_bytes); },
+      sink, batches.size(),
+      [&](Worker& worker, size_t n) { worker.process(bands, batches[n], band_bytes); },
       [&](size_t n) -> bool {
-        return is_produced[bands[stretches[n].begin].matrix - matrices.data()];
+        return is_produced[bands[batches[n].begin].matrix - matrices.data()];
       },
-      limit, tick);
+      limit, progress);
 }
 
 void Engine::execute(Sink& sink, size_t jobs, const Job& job,
-                     const std::function<bool(size_t)>& is_own, size_t limit, const Tick& tick) {
-  std::vector<size_t> own, shared;
-  for (size_t n = 0; n < jobs; ++n) (is_own(n) ? own : shared).push_back(n);
-  limit = std::min(limit, kMaxDepth);
+                     const std::function<bool(size_t)>& is_inline, size_t limit,
+                     const ProgressCallback& progress) {
+  std::vector<size_t> inline_jobs, pooled_jobs;
+  for (size_t n = 0; n < jobs; ++n) (is_inline(n) ? inline_jobs : pooled_jobs).push_back(n);
+  limit = std::min(limit, kMaxQueueDepth);
 
-  const BusGuard guard;
-  Run run{volume_, ledger_, ring_, sink, settings_, [&tick] { tick(0, false); }};
+  const SigbusGuard guard;
+  RunState run{sources_, crcs_, ring_, sink, settings_, [&progress] { progress(0, false); }};
   u64 reported_chunks = 0;
   const auto report = [&] {
     const u64 before = std::exchange(reported_chunks, run.finished_chunks);
-    run.held = tick(run.moved_bytes.exchange(0), reported_chunks != before);
+    run.held = progress(run.moved_bytes.exchange(0), reported_chunks != before);
   };
-  if (!shared.empty()) {
-    const Job shared_job = [&](Worker& worker, size_t n) { job(worker, shared[n]); };
-    Crew crew(run, shared.size(), shared_job);
-    auto ticked = Depth::Clock::now();
-    depth_.restart(ticked);
+  if (!pooled_jobs.empty()) {
+    const Job pooled_job = [&](Worker& worker, size_t n) { job(worker, pooled_jobs[n]); };
+    ThreadPool threads(run, pooled_jobs.size(), pooled_job);
+    auto reported = QueueDepth::Clock::now();
+    depth_.restart(reported);
     while (true) {
-      crew.grow(std::min(depth_.get(), limit));
+      threads.grow(std::min(depth_.get(), limit));
       const bool may_deepen = settings_.is_network && depth_.get() < limit;
-      if (crew.wait(may_deepen || volume_.has_remote() ? kDepthInterval : kTickInterval)) break;
-      run.caller.serve();
-      const auto now = Depth::Clock::now();
+      if (threads.wait(may_deepen || sources_.has_remote() ? kDepthInterval : kProgressInterval))
+        break;
+      run.calling_thread.run_pending();
+      const auto now = QueueDepth::Clock::now();
       depth_.observe(now, run.finished_chunks, run.waiting_workers, limit);
-      if (now - ticked < kTickInterval) continue;
+      if (now - reported < kProgressInterval) continue;
       report();
-      ticked = now;
+      reported = now;
     }
     report();
   }
-  if (!own.empty()) {
+  if (!inline_jobs.empty()) {
     Worker worker(run);
-    for (const size_t n : own) {
+    for (const size_t n : inline_jobs) {
       job(worker, n);
       report();
     }

@@ -47,10 +47,10 @@ int read_at_least(int fd, u8* to, u64 offset, u64 needed, u64 capacity) {
 
 }  // namespace
 
-Descriptor::Descriptor(const std::string& path, int flags)
+FileDescriptor::FileDescriptor(const std::string& path, int flags)
     : fd_(open(path.c_str(), flags | O_CLOEXEC)), error_(fd_ < 0 ? errno : 0) {}
 
-Descriptor::~Descriptor() {
+FileDescriptor::~FileDescriptor() {
   if (fd_ >= 0) close(fd_);
 }
 

@@ -19,12 +19,12 @@ struct FileIdentity {
   std::int64_t mtime_ns = 0;
 };
 
-class Descriptor {
+class FileDescriptor {
  public:
-  Descriptor(const std::string& path, int flags);
-  ~Descriptor();
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
+  FileDescriptor(const std::string& path, int flags);
+  ~FileDescriptor();
+  FileDescriptor(const FileDescriptor&) = delete;
+  FileDescriptor& operator=(const FileDescriptor&) = delete;
 
   int get() const { return fd_; }
   int error() const { return error_; }
@@ -61,14 +61,14 @@ class File {
  private:
   struct Extra {
     std::once_flag once;
-    std::optional<Descriptor> descriptor;
+    std::optional<FileDescriptor> descriptor;
   };
 
   int open_extra(Extra& extra, int flags);
   bool try_direct(std::atomic<bool>& works, u8* to, u64 offset, u64 needed, u64 capacity);
 
   FileIdentity identity_;
-  Descriptor buffered_;
+  FileDescriptor buffered_;
   Extra direct_, probe_;
   std::atomic<bool> direct_works_{true}, unaligned_works_{true};
   bool mincore_is_honest_;

@@ -6,7 +6,7 @@
 namespace lazyload {
 namespace {
 
-constexpr u64 kMatrixWords = 8, kPanelWords = 8;
+constexpr u64 kMatrixFields = 8, kPanelFields = 8;
 constexpr u64 kMaxRowsPerBand = 1024;  // their scales fit any stage
 
 struct Scale {
@@ -31,13 +31,13 @@ Scale scale_for(const Matrix& matrix, u32 largest_bits) {
 // Collects results that follow each other in the destination, so that they are put at once.
 class Output {
  public:
-  Output(Lane& lane, u64 to, u64 nbytes) : lane_(lane), to_(to), left_bytes_(nbytes) {}
+  Output(Channel& channel, u64 to, u64 nbytes) : channel_(channel), to_(to), left_bytes_(nbytes) {}
 
   void quantize(const Matrix& matrix, const u8* from, u64 count, float divisor) {
     while (count > 0) {
       if (filled_bytes_ == 0) {
-        stage_bytes_ = std::min(left_bytes_, lane_.stage_bytes());
-        stage_ = lane_.stage(stage_bytes_);
+        stage_bytes_ = std::min(left_bytes_, channel_.stage_bytes());
+        stage_ = channel_.stage(stage_bytes_);
       }
       const u64 part = std::min(count, (stage_bytes_ - filled_bytes_) * 8 / matrix.bits);
       kernels().quantize(matrix.bits, stage_ + filled_bytes_, matrix.type, from, part, divisor);
@@ -45,7 +45,7 @@ class Output {
       from += part * float_bytes(matrix.type);
       count -= part;
       if (filled_bytes_ < stage_bytes_) continue;
-      lane_.put(stage_, {0, to_, stage_bytes_});
+      channel_.put(stage_, {0, to_, stage_bytes_});
       to_ += stage_bytes_;
       left_bytes_ -= stage_bytes_;
       filled_bytes_ = 0;
@@ -53,7 +53,7 @@ class Output {
   }
 
  private:
-  Lane& lane_;
+  Channel& channel_;
   u64 to_, left_bytes_;
   u8* stage_ = nullptr;
   u64 stage_bytes_ = 0, filled_bytes_ = 0;
@@ -85,34 +85,40 @@ std::vector<Copy> Matrix::copies(Span some_rows, Span some_columns, u8* to,
         copy.axes.push_back(axis);
       }
     }
-    copy.settle(source_bytes, {address, address + some_rows.size() * pitch});
+    copy.normalize(source_bytes, {address, address + some_rows.size() * pitch});
     found.push_back(std::move(copy));
   }
   return found;
 }
 
-std::vector<Matrix> decode_matrices(const std::vector<u64>& words) {
-  for (const u64 word : words) require(word < kMaxAddress, "a matrix has a value out of range");
+std::vector<Matrix> decode_matrices(const std::vector<u64>& descriptors) {
+  for (const u64 field : descriptors)
+    require(field < kMaxAddress, "a matrix has a value out of range");
   const auto is_small = [](u64 a, u64 b) {
     return static_cast<__uint128_t>(a) * b < kMaxAddress / 8;
   };
   std::vector<Matrix> matrices;
-  for (size_t at = 0; at < words.size();) {
-    const u64* w = &words[at];
-    const u64 left = words.size() - at;
-    require(left >= kMatrixWords && w[7] <= (left - kMatrixWords) / kPanelWords,
+  for (size_t at = 0; at < descriptors.size();) {
+    const u64* fields = &descriptors[at];
+    const u64 left = descriptors.size() - at;
+    require(left >= kMatrixFields && fields[7] <= (left - kMatrixFields) / kPanelFields,
             "the list of matrices is cut off");
-    require(w[2] >= u64(Type::kFloat16) && w[2] <= u64(Type::kFloat32) &&
-                (w[3] == 8 || w[3] == 4) && w[1] > 0 && is_small(w[0], w[1]) &&
-                w[1] * w[3] % 8 == 0,
+    require(fields[2] >= u64(Type::kFloat16) && fields[2] <= u64(Type::kFloat32) &&
+                (fields[3] == 8 || fields[3] == 4) && fields[1] > 0 &&
+                is_small(fields[0], fields[1]) && fields[1] * fields[3] % 8 == 0,
             "a matrix can't be quantized");
-    Matrix matrix{w[0], w[1], static_cast<Type>(w[2]), static_cast<int>(w[3]),
-                  w[4], w[5], static_cast<u32>(w[6]),  {}};
-    at += kMatrixWords + kPanelWords * w[7];
-    for (w += kMatrixWords; w < words.data() + at; w += kPanelWords) {
-      const Panel panel{w[0], {w[1], w[1] + w[2]},    {w[3], w[3] + w[4]}, w[5],
-                        w[6], Transform::decode(w[7])};
-      require(panel.transform.to == matrix.type && is_small(w[2], w[5]) && is_small(w[4], w[6]),
+    Matrix matrix{fields[0], fields[1], static_cast<Type>(fields[2]), static_cast<int>(fields[3]),
+                  fields[4], fields[5], static_cast<u32>(fields[6]),  {}};
+    at += kMatrixFields + kPanelFields * fields[7];
+    for (fields += kMatrixFields; fields < descriptors.data() + at; fields += kPanelFields) {
+      const Panel panel{fields[0],
+                        {fields[1], fields[1] + fields[2]},
+                        {fields[3], fields[3] + fields[4]},
+                        fields[5],
+                        fields[6],
+                        Transform::decode(fields[7])};
+      require(panel.transform.to == matrix.type && is_small(fields[2], fields[5]) &&
+                  is_small(fields[4], fields[6]),
               "a panel does not suit its matrix");
       matrix.panels.push_back(panel);
     }
@@ -133,11 +139,11 @@ std::vector<Band> cut_into_bands(const std::vector<Matrix>& matrices, u64 scratc
   return bands;
 }
 
-void quantize_band(const Band& band, u64 scratch_bytes, const Gather& gather, Lane& lane) {
+void quantize_band(const Band& band, u64 scratch_bytes, const Gather& gather, Channel& channel) {
   const Matrix& matrix = *band.matrix;
   const u64 columns = matrix.columns, packed_bytes = columns * matrix.bits / 8;
   const u64 capacity = scratch_bytes / float_bytes(matrix.type);
-  Output output(lane, matrix.values_to + band.rows.begin * packed_bytes,
+  Output output(channel, matrix.values_to + band.rows.begin * packed_bytes,
                 band.rows.size() * packed_bytes);
   u8 scales[2 * kMaxRowsPerBand];
   // A row that does not fit is read twice: for its scale, and for its values.
@@ -163,8 +169,8 @@ void quantize_band(const Band& band, u64 scratch_bytes, const Gather& gather, La
   }
   if (matrix.scales_to) {
     const u64 nbytes = 2 * band.rows.size();
-    u8* staged = static_cast<u8*>(std::memcpy(lane.stage(nbytes), scales, nbytes));
-    lane.put(staged, {0, matrix.scales_to + 2 * band.rows.begin, nbytes});
+    u8* staged = static_cast<u8*>(std::memcpy(channel.stage(nbytes), scales, nbytes));
+    channel.put(staged, {0, matrix.scales_to + 2 * band.rows.begin, nbytes});
   }
 }
 

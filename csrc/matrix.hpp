@@ -36,16 +36,16 @@ struct Band {
   Span rows;
 };
 
-// Each is the words
+// Each descriptor is the 64-bit fields
 //   rows, columns, type, bits, values_to, scales_to, tag, n,
 //   n x (from, first_row, rows, first_column, columns, row_stride, column_stride, transform)
-std::vector<Matrix> decode_matrices(const std::vector<u64>& words);
+std::vector<Matrix> decode_matrices(const std::vector<u64>& descriptors);
 
 // Bands that fit `scratch_bytes`, or single rows that don't.
 std::vector<Band> cut_into_bands(const std::vector<Matrix>& matrices, u64 scratch_bytes);
 
 // `gather(rows, columns)` gives those values, which take `scratch_bytes` at most.
 using Gather = std::function<const u8*(Span rows, Span columns)>;
-void quantize_band(const Band& band, u64 scratch_bytes, const Gather& gather, Lane& lane);
+void quantize_band(const Band& band, u64 scratch_bytes, const Gather& gather, Channel& channel);
 
 }  // namespace lazyload

@@ -2,8 +2,8 @@
 
 namespace lazyload {
 
-Schedule::Schedule(std::vector<Copy> copies, std::vector<Span> settle, const Volume& volume,
-                   Ledger& ledger, u64 slot_bytes, Gaps gaps)
+Schedule::Schedule(std::vector<Copy> copies, std::vector<Span> to_checksum,
+                   const AddressSpace& sources, CrcAccumulator& crcs, u64 slot_bytes, Gaps gaps)
     : gaps_(gaps), copies_(std::move(copies)) {
   std::stable_sort(copies_.begin(), copies_.end(),
                    [](const Copy& a, const Copy& b) { return a.from < b.from; });
@@ -11,18 +11,19 @@ Schedule::Schedule(std::vector<Copy> copies, std::vector<Span> settle, const Vol
   for (const Copy& copy : copies_) {
     reach_.push_back(std::max(reach_.empty() ? 0 : reach_.back(), copy.source().end));
     wanted.push_back(copy.source());
-    if (copy.axes.empty() || copy.hull(gaps.between_rows).axes.empty())
-      settle.push_back(copy.source());
+    if (copy.axes.empty() || copy.without_gaps(gaps.between_rows).axes.empty())
+      to_checksum.push_back(copy.source());
   }
-  for (const Span span : settle) require(span.end <= volume.nbytes(), "a range is out of bounds");
-  coalesce(settle, 0);
-  for (const Span span : settle) ledger.claim(span, claims_);
-  for (const Claim& claim : claims_) wanted.push_back(claim.span);
+  for (const Span span : to_checksum)
+    require(span.end <= sources.nbytes(), "a range is out of bounds");
+  coalesce(to_checksum, 0);
+  for (const Span span : to_checksum) crcs.reserve(span, pieces_);
+  for (const CrcPiece& piece : pieces_) wanted.push_back(piece.span);
   coalesce(wanted, gaps.between_copies);
 
   for (Span rest : wanted) {
     while (!rest.empty()) {
-      const Segment& segment = volume.segment_at(rest.begin);
+      const Segment& segment = sources.segment_at(rest.begin);
       const u64 free_bytes = slot_bytes - segment.in_file(rest).begin % slot_bytes;
       const Span span = rest.clip(segment.addresses()).clip({rest.begin, rest.begin + free_bytes});
       chunks_.push_back({span, &segment});
@@ -34,7 +35,7 @@ Schedule::Schedule(std::vector<Copy> copies, std::vector<Span> settle, const Vol
 void Schedule::describe(const Chunk& chunk, Task& task) const {
   const Span span = chunk.span;
   task.copies.clear();
-  task.claims.clear();
+  task.pieces.clear();
   task.reads.clear();
   double wanted_bytes = 0;
 
@@ -45,23 +46,24 @@ void Schedule::describe(const Chunk& chunk, Task& task) const {
     if (source.end <= span.begin) continue;
     task.copies.push_back(&copy);
     wanted_bytes += 1.0 * source.clip(span).size() * copy.nbytes() / source.size();
-    copy.hull(gaps_.between_rows).visit(span, by_rows([&task](const Rows& rows) {
-                                          for (u64 row = 0, at = rows.from; row < rows.count;
-                                               ++row, at += rows.from_stride) {
-                                            task.reads.push_back({at, at + rows.run});
-                                          }
-                                        }));
+    copy.without_gaps(gaps_.between_rows).visit(span, by_rows([&task](const Rows& rows) {
+                                                  for (u64 row = 0, at = rows.from;
+                                                       row < rows.count;
+                                                       ++row, at += rows.from_stride) {
+                                                    task.reads.push_back({at, at + rows.run});
+                                                  }
+                                                }));
   }
 
-  auto claim = std::partition_point(claims_.begin(), claims_.end(),
-                                    [span](const Claim& c) { return c.span.end <= span.begin; });
-  for (; claim != claims_.end() && claim->span.begin < span.end; ++claim) {
-    task.claims.push_back({claim->span.clip(span), claim->record});
-    task.reads.push_back(task.claims.back().span);
+  auto piece = std::partition_point(pieces_.begin(), pieces_.end(),
+                                    [span](const CrcPiece& c) { return c.span.end <= span.begin; });
+  for (; piece != pieces_.end() && piece->span.begin < span.end; ++piece) {
+    task.pieces.push_back({piece->span.clip(span), piece->record});
+    task.reads.push_back(task.pieces.back().span);
     if (task.copies.empty()) wanted_bytes += task.reads.back().size();
   }
   coalesce(task.reads, gaps_.between_rows);
-  task.thin = task.reads.size() > 1 || 2 * wanted_bytes < span.size();
+  task.is_sparse = task.reads.size() > 1 || 2 * wanted_bytes < span.size();
 }
 
 }  // namespace lazyload

@@ -1,9 +1,9 @@
 // Cuts a run's work into chunks of the source, in file order.
 #pragma once
 
+#include "address_space.hpp"
 #include "copy.hpp"
-#include "ledger.hpp"
-#include "volume.hpp"
+#include "crc_accumulator.hpp"
 
 namespace lazyload {
 
@@ -24,17 +24,17 @@ struct Chunk {
 // What is to be done with one chunk.
 struct Task {
   std::vector<const Copy*> copies;
-  std::vector<Claim> claims;
+  std::vector<CrcPiece> pieces;
   std::vector<Span> reads;
   // Under half of it is wanted. The rest is for another rank or block, which the cache can serve.
-  bool thin;
+  bool is_sparse;
 };
 
 class Schedule {
  public:
-  // Claims from the ledger what the copies read anyway, and everything in `settle`.
-  Schedule(std::vector<Copy> copies, std::vector<Span> settle, const Volume& volume, Ledger& ledger,
-           u64 slot_bytes, Gaps gaps);
+  // Reserves for checksums the bytes that the copies read anyway, and all of `to_checksum`.
+  Schedule(std::vector<Copy> copies, std::vector<Span> to_checksum, const AddressSpace& sources,
+           CrcAccumulator& crcs, u64 slot_bytes, Gaps gaps);
 
   const std::vector<Copy>& copies() const { return copies_; }
   const std::vector<Chunk>& chunks() const { return chunks_; }
@@ -44,7 +44,7 @@ class Schedule {
   Gaps gaps_;
   std::vector<Copy> copies_;  // by first source byte
   std::vector<u64> reach_;    // the furthest source end among copies_[0..n]
-  std::vector<Claim> claims_;
+  std::vector<CrcPiece> pieces_;
   std::vector<Chunk> chunks_;
 };
 

@@ -3,17 +3,17 @@
 
 #include <deque>
 
+#include "crc_accumulator.hpp"
 #include "file.hpp"
-#include "ledger.hpp"
 #include "ring.hpp"
 
 namespace lazyload {
 
-// One worker's way into a sink. It lives and dies on that worker's thread.
-class Lane {
+// One worker's handle on a sink. It lives and dies on that worker's thread.
+class Channel {
  public:
-  Lane(Ring& ring, u64 stage_bytes) : ring_(ring), stage_bytes_(stage_bytes) {}
-  virtual ~Lane() = default;
+  Channel(Ring& ring, u64 stage_bytes) : ring_(ring), stage_bytes_(stage_bytes) {}
+  virtual ~Channel() = default;
 
   // A slot that nothing reads any more, until `end_chunk`.
   virtual u8* next_slot();
@@ -25,7 +25,7 @@ class Lane {
 
   virtual void put(const u8* from, const Rows& rows) = 0;
   // Puts one run, and continues `crc` over it.
-  virtual u32 put_summed(u32 crc, const u8* from, const Rows& run);
+  virtual u32 put_with_crc(u32 crc, const u8* from, const Rows& run);
   virtual void end_chunk() { slot_.reset(); }
   // Returns once all that was put has arrived.
   virtual void drain() {}
@@ -46,12 +46,12 @@ class Sink {
   // Whether a destination is an address that a read can be given.
   virtual bool is_memory() const { return false; }
   virtual void prepare(Ring&, const std::vector<Span>&) {}
-  virtual std::unique_ptr<Lane> open_lane(Ring& ring) = 0;
+  virtual std::unique_ptr<Channel> open_channel(Ring& ring) = 0;
 };
 
 class NullSink : public Sink {
  public:
-  std::unique_ptr<Lane> open_lane(Ring& ring) override;
+  std::unique_ptr<Channel> open_channel(Ring& ring) override;
 };
 
 class HostSink : public Sink {
@@ -61,7 +61,7 @@ class HostSink : public Sink {
 
   bool is_memory() const override { return true; }
   void prepare(Ring& ring, const std::vector<Span>& destinations) override;
-  std::unique_ptr<Lane> open_lane(Ring& ring) override;
+  std::unique_ptr<Channel> open_channel(Ring& ring) override;
 
  private:
   bool transient_;
@@ -73,7 +73,7 @@ class CudaSink : public Sink {
 
   bool needs_slots() const override { return true; }
   void prepare(Ring& ring, const std::vector<Span>&) override { ring.pin(device_); }
-  std::unique_ptr<Lane> open_lane(Ring& ring) override;
+  std::unique_ptr<Channel> open_channel(Ring& ring) override;
 
  private:
   int device_;
@@ -87,7 +87,7 @@ class FileSink : public Sink {
  public:
   FileSink(std::string path, u64 nbytes, std::vector<Span> records);
 
-  std::unique_ptr<Lane> open_lane(Ring& ring) override;
+  std::unique_ptr<Channel> open_channel(Ring& ring) override;
   void write(u64 offset, const u8* from, u64 nbytes);
   // Syncs the file.
   std::vector<Checksum> finish();
@@ -97,8 +97,8 @@ class FileSink : public Sink {
   [[noreturn]] void fail(int code) const;
 
   std::string path_;
-  Descriptor file_;
-  Ledger ledger_;
+  FileDescriptor file_;
+  CrcAccumulator crcs_;
   std::mutex mutex_;
   std::deque<Span> dirty_;
   u64 dirty_bytes_ = 0;

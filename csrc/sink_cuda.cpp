@@ -7,10 +7,10 @@ constexpr u64 kMinPitchedRunBytes = 256;
 
 // It fills one of its two slots while the GPU reads the other. Once something is staged, one slot
 // is kept for that, and its halves take turns in the same way.
-class CudaLane : public Lane {
+class CudaChannel : public Channel {
  public:
-  CudaLane(Ring& ring, int device, const cuda::Context& context, u64 stream)
-      : Lane(ring, ring.slot_bytes() / 2),
+  CudaChannel(Ring& ring, int device, const cuda::Context& context, u64 stream)
+      : Channel(ring, ring.slot_bytes() / 2),
         slots_{ring.lease(), ring.lease()},
         current_(context),
         stream_(stream, context.max_pitch()) {
@@ -64,8 +64,8 @@ class CudaLane : public Lane {
 
 }  // namespace
 
-std::unique_ptr<Lane> CudaSink::open_lane(Ring& ring) {
-  return std::make_unique<CudaLane>(ring, device_, context_, stream_);
+std::unique_ptr<Channel> CudaSink::open_channel(Ring& ring) {
+  return std::make_unique<CudaChannel>(ring, device_, context_, stream_);
 }
 
 }  // namespace lazyload

@@ -3,7 +3,7 @@
 
 #include <cerrno>
 
-#include "crc.hpp"
+#include "kernels/crc.hpp"
 #include "sink.hpp"
 
 namespace lazyload {
@@ -14,9 +14,9 @@ constexpr u64 kMaxDirtyBytes = 64 * MiB;
 // Shorter writes are left to the final sync, which joins them.
 constexpr u64 kMinWriteBackBytes = 128 * KiB;
 
-class FileLane : public Lane {
+class FileChannel : public Channel {
  public:
-  FileLane(Ring& ring, FileSink& sink) : Lane(ring, ring.slot_bytes() / 2), sink_(sink) {}
+  FileChannel(Ring& ring, FileSink& sink) : Channel(ring, ring.slot_bytes() / 2), sink_(sink) {}
 
   bool gathers(u64 run) const override { return run < stage_bytes() / 2; }
 
@@ -35,24 +35,24 @@ bool is_unsupported(int code) { return code == EOPNOTSUPP || code == ENOSYS || c
 }  // namespace
 
 FileSink::FileSink(std::string path, u64 nbytes, std::vector<Span> records)
-    : path_(std::move(path)), file_(path_, O_WRONLY), ledger_(std::move(records)) {
+    : path_(std::move(path)), file_(path_, O_WRONLY), crcs_(std::move(records)) {
   if (path_.empty()) return;
   if (file_.error()) fail(file_.error());
   const bool reserved = fallocate(file_.get(), 0, 0, static_cast<off_t>(nbytes)) == 0;
   if (!reserved && errno != EINTR && !is_unsupported(errno)) fail(errno);
 }
 
-std::unique_ptr<Lane> FileSink::open_lane(Ring& ring) {
-  return std::make_unique<FileLane>(ring, *this);
+std::unique_ptr<Channel> FileSink::open_channel(Ring& ring) {
+  return std::make_unique<FileChannel>(ring, *this);
 }
 
 void FileSink::write(u64 offset, const u8* from, u64 nbytes) {
   // The CRC comes first: it turns a window's lost page into zeros, where pwrite would blame the
   // destination with EFAULT.
-  std::vector<Claim> claims;
-  ledger_.claim({offset, offset + nbytes}, claims);
-  for (const Claim& claim : claims) {
-    ledger_.add(claim, crc32(0, from + (claim.span.begin - offset), claim.span.size()));
+  std::vector<CrcPiece> pieces;
+  crcs_.reserve({offset, offset + nbytes}, pieces);
+  for (const CrcPiece& piece : pieces) {
+    crcs_.add(piece, crc32(0, from + (piece.span.begin - offset), piece.span.size()));
   }
   if (path_.empty()) return;
   for (u64 done = 0; done < nbytes;) {
@@ -90,7 +90,7 @@ void FileSink::write_back(Span written) {
 
 std::vector<Checksum> FileSink::finish() {
   if (!path_.empty() && fsync(file_.get()) != 0) fail(errno);
-  return ledger_.take_completed();
+  return crcs_.take_completed();
 }
 
 void FileSink::fail(int code) const { throw FileError(path_, "cannot write it", code); }

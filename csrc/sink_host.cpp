@@ -1,17 +1,17 @@
 #include <sys/mman.h>
 
-#include "crc.hpp"
+#include "kernels/crc.hpp"
+#include "kernels/strided.hpp"
 #include "sink.hpp"
-#include "strided.hpp"
 
 namespace lazyload {
 namespace {
 
 constexpr u64 kStageBytes = 16 * KiB;  // stays in the first-level cache
 
-class HostLane : public Lane {
+class HostChannel : public Channel {
  public:
-  HostLane(Ring& ring, bool transient) : Lane(ring, kStageBytes), transient_(transient) {}
+  HostChannel(Ring& ring, bool transient) : Channel(ring, kStageBytes), transient_(transient) {}
 
   void put(const u8* from, const Rows& rows) override {
     u8* to = reinterpret_cast<u8*>(rows.to);
@@ -19,8 +19,8 @@ class HostLane : public Lane {
     move_rows(to, rows.to_stride, from, rows.from_stride, rows.run, rows.count);
   }
 
-  u32 put_summed(u32 crc, const u8* from, const Rows& run) override {
-    if (transient_) return Lane::put_summed(crc, from, run);
+  u32 put_with_crc(u32 crc, const u8* from, const Rows& run) override {
+    if (transient_) return Channel::put_with_crc(crc, from, run);
     return crc32_copy(crc, reinterpret_cast<u8*>(run.to), from, run.run);
   }
 
@@ -39,8 +39,8 @@ void HostSink::prepare(Ring&, const std::vector<Span>& destinations) {
   }
 }
 
-std::unique_ptr<Lane> HostSink::open_lane(Ring& ring) {
-  return std::make_unique<HostLane>(ring, transient_);
+std::unique_ptr<Channel> HostSink::open_channel(Ring& ring) {
+  return std::make_unique<HostChannel>(ring, transient_);
 }
 
 u64 resident_bytes(Span span) {

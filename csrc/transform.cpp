@@ -67,12 +67,15 @@ void fix(const Transform& transform, u8* to, const u8* from, u64 nbytes) {
 
 }  // namespace
 
-Transform Transform::decode(u64 word) {
-  if (word >> 8 == 0) return {};
-  const u64 nbytes = word >> 20 & 0xFFF;
-  Transform t{static_cast<Type>(word >> 8 & 15), static_cast<Type>(word >> 12 & 15),
-              static_cast<u8>(word >> 16 & 7),   static_cast<u8>(nbytes),
-              static_cast<u8>(nbytes),           static_cast<u32>(word >> 32)};
+Transform Transform::decode(u64 field) {
+  if (field >> 8 == 0) return {};
+  const u64 nbytes = field >> 20 & 0xFFF;
+  Transform t{static_cast<Type>(field >> 8 & 15),
+              static_cast<Type>(field >> 12 & 15),
+              static_cast<u8>(field >> 16 & 7),
+              static_cast<u8>(nbytes),
+              static_cast<u8>(nbytes),
+              static_cast<u32>(field >> 32)};
   const bool is_sized = nbytes <= kMaxElementBytes && (nbytes & (nbytes - 1)) == 0 &&
                         word_bytes(t) >= 1 && word_bytes(t) <= 8 &&
                         (!is_float(t.from) || nbytes == float_bytes(t.from));

@@ -1,7 +1,7 @@
 // What happens to each element on its way: its byte order, its sign, and then its type.
 #pragma once
 
-#include "kernels.hpp"
+#include "kernels/kernels.hpp"
 
 namespace lazyload {
 
@@ -25,7 +25,7 @@ struct Transform {
   u32 tag = 0;
 
   // From bit 8 up: 4 bits each of from, to and fixes, 12 of from_bytes, and then the tag.
-  static Transform decode(u64 word);
+  static Transform decode(u64 field);
 
   bool is_plain() const { return from == to && fixes == 0; }
   // The destination's bytes for so many of the source's.

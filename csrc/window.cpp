@@ -65,7 +65,7 @@ u64 page_bytes() {
   return bytes;
 }
 
-BusGuard::BusGuard() {
+SigbusGuard::SigbusGuard() {
   const std::lock_guard<std::mutex> lock(guard_mutex);
   if (guard_count++ > 0) return;
   struct sigaction ours = {}, displaced = {};
@@ -75,7 +75,7 @@ BusGuard::BusGuard() {
   if (displaced.sa_sigaction != on_bus_error) previous = displaced;
 }
 
-BusGuard::~BusGuard() {
+SigbusGuard::~SigbusGuard() {
   const std::lock_guard<std::mutex> lock(guard_mutex);
   if (--guard_count > 0) return;
   struct sigaction current = {};

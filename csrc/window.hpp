@@ -9,12 +9,12 @@ u64 page_bytes();
 
 // While one exists, a fault inside a Window marks that window instead of killing the process.
 // Every other SIGBUS goes to whoever handled it before.
-class BusGuard {
+class SigbusGuard {
  public:
-  BusGuard();
-  ~BusGuard();
-  BusGuard(const BusGuard&) = delete;
-  BusGuard& operator=(const BusGuard&) = delete;
+  SigbusGuard();
+  ~SigbusGuard();
+  SigbusGuard(const SigbusGuard&) = delete;
+  SigbusGuard& operator=(const SigbusGuard&) = delete;
 };
 
 struct WindowEntry;

@@ -3,7 +3,7 @@
 #include <cerrno>
 #include <cstring>
 
-#include "crc.hpp"
+#include "kernels/crc.hpp"
 
 namespace lazyload {
 namespace {
@@ -15,62 +15,62 @@ constexpr u64 kTransformStepBytes = 16 * KiB;
 
 class Waiting {
  public:
-  Waiting(Run& run, bool waits) : run_(run), count_(waits) { run_.waiting_workers += count_; }
+  Waiting(RunState& run, bool waits) : run_(run), count_(waits) { run_.waiting_workers += count_; }
   ~Waiting() { run_.waiting_workers -= count_; }
 
  private:
-  Run& run_;
+  RunState& run_;
   u64 count_;
 };
 
-// Checksums a chunk's claims from front to back.
-class Summer {
+// Checksums a chunk's pieces from front to back.
+class ChunkCrc {
  public:
-  Summer(Ledger& ledger, const std::vector<Claim>& claims, Span chunk, const u8* data)
-      : ledger_(ledger), claim_(claims.begin()), end_(claims.end()), chunk_(chunk), data_(data) {}
+  ChunkCrc(CrcAccumulator& crcs, const std::vector<CrcPiece>& pieces, Span chunk, const u8* data)
+      : crcs_(crcs), piece_(pieces.begin()), end_(pieces.end()), chunk_(chunk), data_(data) {}
 
   const u8* at(u64 address) const { return data_ + (address - chunk_.begin); }
 
-  void sum_up_to(u64 address) {
-    if (address < summed_to_) return;
-    for (; claim_ != end_; ++claim_, crc_ = 0) {
-      const Span part = claim_->span.clip({summed_to_, address});
+  void advance_to(u64 address) {
+    if (address < done_to_) return;
+    for (; piece_ != end_; ++piece_, crc_ = 0) {
+      const Span part = piece_->span.clip({done_to_, address});
       if (!part.empty()) crc_ = crc32(crc_, at(part.begin), part.size());
-      if (claim_->span.end > address) break;
-      ledger_.add(*claim_, crc_);
+      if (piece_->span.end > address) break;
+      crcs_.add(*piece_, crc_);
     }
-    summed_to_ = address;
+    done_to_ = address;
   }
 
-  // A run that lies ahead, inside one claim, is summed while it is copied.
-  void put(Lane& lane, const Rows& run) {
-    sum_up_to(run.from);
-    if (summed_to_ != run.from || claim_ == end_ || claim_->span.begin > run.from ||
-        claim_->span.end < run.from + run.run) {
-      return lane.put(at(run.from), run);
+  // A run that lies ahead, inside one piece, is checksummed while it is copied.
+  void put(Channel& channel, const Rows& run) {
+    advance_to(run.from);
+    if (done_to_ != run.from || piece_ == end_ || piece_->span.begin > run.from ||
+        piece_->span.end < run.from + run.run) {
+      return channel.put(at(run.from), run);
     }
-    crc_ = lane.put_summed(crc_, at(run.from), run);
-    summed_to_ += run.run;
+    crc_ = channel.put_with_crc(crc_, at(run.from), run);
+    done_to_ += run.run;
   }
 
  private:
-  Ledger& ledger_;
-  std::vector<Claim>::const_iterator claim_, end_;
+  CrcAccumulator& crcs_;
+  std::vector<CrcPiece>::const_iterator piece_, end_;
   Span chunk_;
   const u8* data_;
-  u64 summed_to_ = 0;
+  u64 done_to_ = 0;
   u32 crc_ = 0;
 };
 
 }  // namespace
 
-void Worker::process(const Schedule& schedule, Span stretch) {
-  expect(schedule, stretch);
-  for (u64 n = stretch.begin; n < stretch.end; ++n) process(schedule, schedule.chunks()[n], *lane_);
+void Worker::process(const Schedule& schedule, Span batch) {
+  expect(schedule, batch);
+  for (u64 n = batch.begin; n < batch.end; ++n) process(schedule, schedule.chunks()[n], *channel_);
 }
 
 void Worker::expect(const Schedule& schedule, Span chunks) {
-  if (!run_.volume.has_remote()) return;
+  if (!run_.sources.has_remote()) return;
   std::vector<Span> reads;
   for (u64 n = chunks.begin; n < chunks.end; ++n) {
     const Chunk& chunk = schedule.chunks()[n];
@@ -87,7 +87,7 @@ void Worker::expect(const Schedule& schedule, Span chunks) {
   fetcher_.expect(std::move(reads));
 }
 
-void Worker::process(const Schedule& schedule, const Chunk& chunk, Lane& into) {
+void Worker::process(const Schedule& schedule, const Chunk& chunk, Channel& into) {
   if (run_.cancelled) throw Cancelled{};
   schedule.describe(chunk, task_);
   into_ = &into;
@@ -99,58 +99,59 @@ void Worker::process(const Schedule& schedule, const Chunk& chunk, Lane& into) {
   ++run_.finished_chunks;
 }
 
-void Worker::process(const std::vector<Band>& bands, Span stretch, u64 band_bytes) {
+void Worker::process(const std::vector<Band>& bands, Span batch, u64 band_bytes) {
   if (!band_) {
     band_.reset(new u8[band_bytes]);
-    band_lane_ = HostSink(true).open_lane(run_.ring);
+    band_channel_ = HostSink(true).open_channel(run_.ring);
   }
-  const Matrix& matrix = *bands[stretch.begin].matrix;
+  const Matrix& matrix = *bands[batch.begin].matrix;
   const auto copies_of = [&](Span rows, Span columns) {
-    return matrix.copies(rows, columns, band_.get(), run_.volume.nbytes());
+    return matrix.copies(rows, columns, band_.get(), run_.sources.nbytes());
   };
   // Then each panel is read once, from front to back, and its request can go on across bands.
-  const bool is_streamed = run_.volume.has_remote() && !is_transposed(matrix) &&
+  const bool is_streamed = run_.sources.has_remote() && !is_transposed(matrix) &&
                            matrix.columns * float_bytes(matrix.type) <= band_bytes &&
-                           panels_abreast(matrix) <= run_.settings.max_requests();
+                           panels_per_row(matrix) <= run_.settings.max_requests();
   if (is_streamed) {
-    const Span rows{bands[stretch.begin].rows.begin, bands[stretch.end - 1].rows.end};
+    const Span rows{bands[batch.begin].rows.begin, bands[batch.end - 1].rows.end};
     std::vector<Span> reads;
     for (const Copy& copy : copies_of(rows, {0, matrix.columns})) {
-      if (copy.hull(kNetworkGaps.between_rows).axes.empty()) reads.push_back(copy.source());
+      if (copy.without_gaps(kNetworkGaps.between_rows).axes.empty()) reads.push_back(copy.source());
     }
     coalesce(reads, 0);
     fetcher_.expect(std::move(reads));
   }
   const auto gather = [&](Span rows, Span columns) {
-    const Schedule schedule(copies_of(rows, columns), {}, run_.volume, run_.ledger,
+    const Schedule schedule(copies_of(rows, columns), {}, run_.sources, run_.crcs,
                             run_.ring.slot_bytes(), run_.settings.gaps());
     if (!is_streamed) expect(schedule, {0, schedule.chunks().size()});
-    for (const Chunk& chunk : schedule.chunks()) process(schedule, chunk, *band_lane_);
+    for (const Chunk& chunk : schedule.chunks()) process(schedule, chunk, *band_channel_);
     return band_.get();
   };
-  for (u64 n = stretch.begin; n < stretch.end; ++n) {
-    quantize_band(bands[n], band_bytes, gather, *lane_);
-    lane_->end_chunk();
+  for (u64 n = batch.begin; n < batch.end; ++n) {
+    quantize_band(bands[n], band_bytes, gather, *channel_);
+    channel_->end_chunk();
   }
 }
 
-Worker::Way Worker::choose(File& file, Span span, std::optional<Window>& window) const {
+Worker::ReadMethod Worker::choose(File& file, Span span, std::optional<Window>& window) const {
   const Settings& settings = run_.settings;
-  const Way buffered = settings.is_network ? Way::kPrefetched : Way::kBuffered;
+  const ReadMethod buffered = settings.is_network ? ReadMethod::kPrefetched : ReadMethod::kBuffered;
   if (settings.io == Io::kPread) return buffered;
-  if (settings.io == Io::kDirect) return Way::kDirect;
-  if (settings.io == Io::kAuto && (task_.thin || span.size() < kMinProbeBytes)) {
+  if (settings.io == Io::kDirect) return ReadMethod::kDirect;
+  if (settings.io == Io::kAuto && (task_.is_sparse || span.size() < kMinProbeBytes)) {
     // Read-ahead serves the small reads that may follow.
-    return span.size() < kMinProbeBytes ? Way::kBuffered : buffered;
+    return span.size() < kMinProbeBytes ? ReadMethod::kBuffered : buffered;
   }
   window.emplace(file.fd(), span);
-  if (settings.io == Io::kMmap) return window->mapped() ? Way::kWindow : buffered;
+  if (settings.io == Io::kMmap) return window->mapped() ? ReadMethod::kWindow : buffered;
   const Cached cached = file.is_cached(span, *window);
   // Where the bytes must pass through a slot anyway, pread saves the mapping's page faults.
-  if (cached == Cached::kYes && window->mapped() && !is_pinned_only()) return Way::kWindow;
+  if (cached == Cached::kYes && window->mapped() && !is_pinned_only()) return ReadMethod::kWindow;
   window.reset();
-  if (cached == Cached::kYes) return Way::kBuffered;
-  return cached == Cached::kUnknown || settings.is_shared ? Way::kPrefetched : Way::kDirect;
+  if (cached == Cached::kYes) return ReadMethod::kBuffered;
+  return cached == Cached::kUnknown || settings.is_shared ? ReadMethod::kPrefetched
+                                                          : ReadMethod::kDirect;
 }
 
 void Worker::from_remote(const Chunk& chunk) {
@@ -165,27 +166,27 @@ void Worker::from_remote(const Chunk& chunk) {
 }
 
 void Worker::landed(const Chunk& chunk, const u8* place) {
-  Summer(run_.ledger, task_.claims, chunk.span, place).sum_up_to(chunk.span.end);
+  ChunkCrc(run_.crcs, task_.pieces, chunk.span, place).advance_to(chunk.span.end);
   run_.moved_bytes += chunk.span.size();
 }
 
 void Worker::from_file(const Chunk& chunk) {
   const bool is_network = run_.settings.is_network;
   std::optional<Waiting> opening(std::in_place, run_, is_network);
-  const std::shared_ptr<File> file = run_.volume.open(*chunk.segment);
+  const std::shared_ptr<File> file = run_.sources.open(*chunk.segment);
   opening.reset();
   const Span span = chunk.segment->in_file(chunk.span);
   std::optional<Window> window;
-  const Way way = choose(*file, span, window);
-  if (way == Way::kWindow) return from_window(chunk, *window, *file);
+  const ReadMethod method = choose(*file, span, window);
+  if (method == ReadMethod::kWindow) return from_window(chunk, *window, *file);
 
   const auto read = [&](Span part, u8* to, bool is_slot) {
-    const Waiting waiting(run_, is_network || way != Way::kBuffered);
-    if (way == Way::kDirect) {
+    const Waiting waiting(run_, is_network || method != ReadMethod::kBuffered);
+    if (method == ReadMethod::kDirect) {
       if (!is_slot) return file->read_direct_unaligned(part, to);
       if (file->read_direct(part, to)) return true;
     }
-    if (way != Way::kBuffered) file->prefetch(part);
+    if (method != ReadMethod::kBuffered) file->prefetch(part);
     file->read(part, to);
     return true;
   };
@@ -199,7 +200,8 @@ void Worker::from_file(const Chunk& chunk) {
 }
 
 u8* Worker::landing(const Chunk& chunk) const {
-  if (task_.copies.size() != 1 || (into_ == lane_.get() && !run_.sink.is_memory())) return nullptr;
+  if (task_.copies.size() != 1 || (into_ == channel_.get() && !run_.sink.is_memory()))
+    return nullptr;
   const Copy& copy = *task_.copies[0];
   const bool is_whole = copy.axes.empty() && copy.transform.is_plain() &&
                         copy.source().clip(chunk.span).size() == chunk.span.size();
@@ -223,28 +225,28 @@ template <typename Read>
 void Worker::from_slot(const Chunk& chunk, Read read) {
   // Bytes keep their file offset modulo the slot size, so direct reads are aligned and fit.
   const u64 lead = chunk.segment->in_file(chunk.span).begin % run_.ring.slot_bytes();
-  u8* data = lane_->next_slot() + lead;
+  u8* data = channel_->next_slot() + lead;
   if (run_.cancelled) throw Cancelled{};  // it may have waited long for that
   for (const Span part : task_.reads) {
     read(chunk.segment->in_file(part), data + (part.begin - chunk.span.begin));
   }
   deliver(chunk.span, data);
-  lane_->end_chunk();
+  channel_->end_chunk();
 }
 
 void Worker::deliver(Span chunk, const u8* data) {
-  Summer summer(run_.ledger, task_.claims, chunk, data);
+  ChunkCrc crc(run_.crcs, task_.pieces, chunk, data);
   for (const Copy* copy : task_.copies) {
     u64 moved_bytes = 0;
     const auto put = [&](const auto& part) {
       if (run_.cancelled) throw Cancelled{};
       if constexpr (std::is_same_v<std::decay_t<decltype(part)>, Tile>) {
         moved_bytes += part.planes * part.rows.count * part.rows.run;
-        shaper_.put(*into_, *copy, summer.at(part.rows.from), part);
+        repacker_.put(*into_, *copy, crc.at(part.rows.from), part);
       } else {
         moved_bytes += part.count * part.run;
-        if (copy->axes.empty() && copy->transform.is_plain()) return summer.put(*into_, part);
-        shaper_.put(*into_, *copy, summer.at(part.from), part);
+        if (copy->axes.empty() && copy->transform.is_plain()) return crc.put(*into_, part);
+        repacker_.put(*into_, *copy, crc.at(part.from), part);
       }
     };
     if (copy->axes.empty() && !copy->transform.is_plain()) {
@@ -252,7 +254,7 @@ void Worker::deliver(Span chunk, const u8* data) {
       const Span source = copy->source().clip(chunk);
       for (u64 at = source.begin; at < source.end; at += step) {
         const Span part = source.clip({at, at + step});
-        summer.sum_up_to(part.end);
+        crc.advance_to(part.end);
         copy->visit(part, put);
       }
     } else {
@@ -260,7 +262,7 @@ void Worker::deliver(Span chunk, const u8* data) {
     }
     run_.moved_bytes += moved_bytes;
   }
-  summer.sum_up_to(chunk.end);
+  crc.advance_to(chunk.end);
 }
 
 }  // namespace lazyload

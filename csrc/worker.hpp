@@ -1,12 +1,12 @@
 // Moves one chunk at a time: reads it, checksums it and hands it to a sink.
 #pragma once
 
-#include "shaper.hpp"
-#include "stretch.hpp"
+#include "remote/request_batch.hpp"
+#include "repacker.hpp"
 
 namespace lazyload {
 
-constexpr size_t kMaxDepth = 128;
+constexpr size_t kMaxQueueDepth = 128;
 
 enum class Io { kAuto, kMmap, kPread, kDirect };
 
@@ -18,47 +18,50 @@ struct Settings {
   bool is_shared = false;  // other processes of this host want the same bytes
 
   // Each holds up to a MiB in its socket.
-  size_t max_requests() const { return std::clamp<u64>(buffer_bytes / MiB, 1, kMaxDepth); }
+  size_t max_requests() const { return std::clamp<u64>(buffer_bytes / MiB, 1, kMaxQueueDepth); }
   Gaps gaps() const { return is_network ? kNetworkGaps : kDiskGaps; }
 };
 
 // What the workers of one run share.
-struct Run {
-  Volume& volume;
-  Ledger& ledger;
+struct RunState {
+  AddressSpace& sources;
+  CrcAccumulator& crcs;
   Ring& ring;
   Sink& sink;
   const Settings settings;
-  const Caller::Errand idle;
-  Seams seams{};
+  const CallingThread::Callback poll;
+  SplitElements split_elements{};
   std::atomic<u64> moved_bytes{0};
   std::atomic<u64> finished_chunks{0};
   std::atomic<u64> waiting_workers{0};  // for bytes that are not known to be cached
   std::atomic<bool> cancelled{false};
   std::atomic<bool> held{false};
-  Caller caller{cancelled, idle};
+  CallingThread calling_thread{cancelled, poll};
 };
 
 class Worker {
  public:
-  explicit Worker(Run& run)
-      : run_(run), lane_(run.sink.open_lane(run.ring)), shaper_(run.seams), fetcher_(run.caller) {}
+  explicit Worker(RunState& run)
+      : run_(run),
+        channel_(run.sink.open_channel(run.ring)),
+        repacker_(run.split_elements),
+        fetcher_(run.calling_thread) {}
 
-  // `stretch` holds indexes of the chunks, or of the bands.
-  void process(const Schedule& schedule, Span stretch);
+  // `batch` holds indexes of the chunks, or of the bands.
+  void process(const Schedule& schedule, Span batch);
   // `band_bytes` is the memory in which it quantizes, and the same throughout a run.
-  void process(const std::vector<Band>& bands, Span stretch, u64 band_bytes);
-  void drain() { lane_->drain(); }
+  void process(const std::vector<Band>& bands, Span batch, u64 band_bytes);
+  void drain() { channel_->drain(); }
 
  private:
-  enum class Way { kWindow, kBuffered, kPrefetched, kDirect };
+  enum class ReadMethod { kWindow, kBuffered, kPrefetched, kDirect };
 
-  void process(const Schedule& schedule, const Chunk& chunk, Lane& into);
+  void process(const Schedule& schedule, const Chunk& chunk, Channel& into);
   // Tells the fetcher what these chunks read.
   void expect(const Schedule& schedule, Span chunks);
   void from_remote(const Chunk& chunk);
   void from_file(const Chunk& chunk);
-  Way choose(File& file, Span span, std::optional<Window>& window) const;
+  ReadMethod choose(File& file, Span span, std::optional<Window>& window) const;
   void from_window(const Chunk& chunk, const Window& window, const File& file);
   template <typename Read>
   void from_slot(const Chunk& chunk, Read read);
@@ -67,12 +70,12 @@ class Worker {
   void landed(const Chunk& chunk, const u8* place);
   // `data` holds the byte at the chunk's first address.
   void deliver(Span chunk, const u8* data);
-  bool is_pinned_only() const { return into_ == lane_.get() && run_.sink.needs_slots(); }
+  bool is_pinned_only() const { return into_ == channel_.get() && run_.sink.needs_slots(); }
 
-  Run& run_;
-  std::unique_ptr<Lane> lane_, band_lane_;
-  Lane* into_ = nullptr;
-  Shaper shaper_;
+  RunState& run_;
+  std::unique_ptr<Channel> channel_, band_channel_;
+  Channel* into_ = nullptr;
+  Repacker repacker_;
   Fetcher fetcher_;
   Task task_;
   std::unique_ptr<u8[]> band_;

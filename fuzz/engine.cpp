@@ -41,7 +41,7 @@ u64 number(FuzzedDataProvider& input) {
       0, input.PickValueInArray({u64{3}, u64{255}, 64 * KiB - 1, 2 * MiB, ~u64{0}}));
 }
 
-u64 transform_word(FuzzedDataProvider& input) {
+u64 transform_field(FuzzedDataProvider& input) {
   const u64 from = input.ConsumeIntegralInRange(0, 6), to = input.ConsumeIntegralInRange(0, 6);
   const u64 fixes = input.ConsumeIntegralInRange(0, 7),
             nbytes = input.PickValueInArray({1, 2, 4, 8, 16});
@@ -54,20 +54,20 @@ void quantize(FuzzedDataProvider& input, Engine& engine) {
             type = input.ConsumeIntegralInRange(1, 3);
   const u64 bits = input.PickValueInArray({4, 8});
   std::vector<u8> values(rows * columns * bits / 8), scales(2 * rows);
-  std::vector<u64> words{rows,
-                         columns,
-                         type,
-                         bits,
-                         reinterpret_cast<u64>(values.data()),
-                         reinterpret_cast<u64>(scales.data()),
-                         0,
-                         2};
+  std::vector<u64> descriptors{rows,
+                               columns,
+                               type,
+                               bits,
+                               reinterpret_cast<u64>(values.data()),
+                               reinterpret_cast<u64>(scales.data()),
+                               0,
+                               2};
   for (int panel = 0; panel < 2; ++panel) {
-    for (int field = 0; field < 7; ++field) words.push_back(number(input));
-    words.push_back((transform_word(input) & ~u64{0xF000}) | type << 12);
+    for (int field = 0; field < 7; ++field) descriptors.push_back(number(input));
+    descriptors.push_back((transform_field(input) & ~u64{0xF000}) | type << 12);
   }
   HostSink sink(false);
-  engine.quantize(words, sink, [](u64, bool) { return false; });
+  engine.quantize(descriptors, sink, [](u64, bool) { return false; });
 }
 
 // One copy, and its own allocation, so that the address sanitizer sees a write outside it.
@@ -77,7 +77,7 @@ struct Move {
   std::vector<Axis> axes;
   u64 transform = 0;
 
-  Move(FuzzedDataProvider& input, std::vector<u64>& words)
+  Move(FuzzedDataProvider& input, std::vector<u64>& descriptors)
       : destination(number(input) % MiB),
         from(number(input)),
         offset(number(input)),
@@ -85,14 +85,14 @@ struct Move {
         axes(input.ConsumeIntegralInRange(0, 4)) {
     const auto address = reinterpret_cast<u64>(destination.data());
     if (input.ConsumeBool()) {
-      transform = transform_word(input);
+      transform = transform_field(input);
       run = run % 5000 * (transform >> 20);
     }
-    words.insert(words.end(),
-                 {from, address, destination.size(), offset, run, axes.size() | transform});
+    descriptors.insert(descriptors.end(),
+                       {from, address, destination.size(), offset, run, axes.size() | transform});
     for (Axis& axis : axes) {
       axis = {number(input), number(input), number(input), 0};
-      words.insert(words.end(), {axis.count, axis.from_stride, axis.to_stride});
+      descriptors.insert(descriptors.end(), {axis.count, axis.from_stride, axis.to_stride});
     }
   }
 
@@ -134,9 +134,10 @@ extern "C" int LLVMFuzzerTestOneInput(const u8* data, size_t size) {
   }
   std::vector<Span> records(input.ConsumeIntegralInRange(0, 3));
   for (Span& record : records) record = {number(input), number(input)};
-  std::vector<u64> words;
+  std::vector<u64> descriptors;
   std::list<Move> moves;
-  for (int n = input.ConsumeIntegralInRange(0, 4); n > 0; --n) moves.emplace_back(input, words);
+  for (int n = input.ConsumeIntegralInRange(0, 4); n > 0; --n)
+    moves.emplace_back(input, descriptors);
 
   std::vector<Checksum> checksums;
   try {
@@ -147,7 +148,7 @@ extern "C" int LLVMFuzzerTestOneInput(const u8* data, size_t size) {
                   {io, workers, buffer_bytes, input.ConsumeBool(), input.ConsumeBool()});
     if (input.ConsumeIntegralInRange(0, 3) == 3) return quantize(input, engine), 0;
     HostSink sink(input.ConsumeBool());
-    checksums = engine.run(words, records, sink, [](u64, bool) { return false; });
+    checksums = engine.run(descriptors, records, sink, [](u64, bool) { return false; });
   } catch (const std::invalid_argument&) {
     return 0;
   } catch (const ValueFault&) {  // from a part of a matrix that no panel covers

@@ -28,37 +28,42 @@ def open_engine(
     """
 
 def run(
-    engine: Engine, copies: bytes, settle: bytes, sink: Sink, tick: Callable[[int, int], bool]
+    engine: Engine,
+    copies: bytes,
+    to_checksum: bytes,
+    sink: Sink,
+    progress: Callable[[int, int], bool],
 ) -> bytes:
     """See Engine::run. Returns a packed (record, crc) pair for each record that it completed."""
 
 def quantize(
-    engine: Engine, matrices: bytes, sink: Sink, tick: Callable[[int, int], bool]
+    engine: Engine, matrices: bytes, sink: Sink, progress: Callable[[int, int], bool]
 ) -> bytes:
     """See Engine::quantize. Returns what `run` does."""
 
 def is_on_network(path: bytes) -> bool: ...
 def rest(engine: Engine) -> str:
-    """Closes its files and unpins its ring. Returns why that could not be pinned, or nothing."""
+    """Closes its files and unpins its ring. Returns why pinning had failed, if it had."""
 
 def curl_version() -> tuple[str, str | None]:
     """Of libcurl, and of its TLS library. Raises RuntimeError if there is none."""
 
 def open_pool(ca_file: bytes, ca_folder: bytes, stall_seconds: float) -> Pool: ...
 def request(
-    pool: Pool, route: tuple[str, tuple[str, ...]], nbytes: int, check: Callable[[], None]
+    pool: Pool, route: tuple[str, tuple[str, ...]], nbytes: int, poll: Callable[[], None]
 ) -> tuple[Any, ...]:
     """Asks once for a file's first bytes, or with HEAD for none. A route is a URL and its headers.
 
-    Returns (libcurl's error, its text, status, header pairs, body). `check` stops it by raising.
+    Returns (libcurl's error, its text, status, header pairs, body). `poll` stops it by raising.
     """
 
 def download(
-    remote: tuple[object, ...], offset: int, nbytes: int, check: Callable[[], None]
+    remote: tuple[object, ...], offset: int, nbytes: int, poll: Callable[[], None]
 ) -> bytes:
-    """`remote` is (pool, file_bytes, pin_header, pin, route, advise). See csrc/download.hpp.
+    """`remote` is (pool, file_bytes, validator_header, validator, route, on_failure).
 
-    advise(route, reply, earlier_statuses) returns the next route and the seconds to wait for it.
+    on_failure(route, reply, earlier_statuses) returns the next route and the seconds to wait for
+    it. See csrc/remote/download.hpp.
     """
 
 def null_sink() -> Sink: ...

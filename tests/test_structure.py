@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import pkgutil
+import re
 
 import pytest
 from support import ROOT, python
@@ -59,6 +60,17 @@ def test_importing_lazyload_imports_no_torch():
     assert printed == "False\n"
 
 
-def test_only_the_binding_knows_python():
-    sources = (ROOT / "csrc").iterdir()
-    assert [path.name for path in sources if "Python.h" in path.read_text()] == ["module.cpp"]
+@pytest.mark.parametrize(
+    ("names", "files"),
+    [
+        (r"\bPy[A-Z_]", r"python/.*"),
+        (r"\bcu[A-Z]", r"driver(_api)?\..pp"),
+        (r"\bcurl_(easy|multi|slist|global)", r"remote/(curl|curl_api|connection)\..pp"),
+    ],
+    ids=["Python", "CUDA", "libcurl"],
+)
+def test_a_librarys_functions_are_called_from_one_place(names, files):
+    csrc = ROOT / "csrc"
+    users = [path for path in csrc.rglob("*.?pp") if re.search(names, path.read_text())]
+    assert users
+    assert [path for path in users if not re.fullmatch(files, str(path.relative_to(csrc)))] == []

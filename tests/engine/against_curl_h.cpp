@@ -1,8 +1,8 @@
-// Compiles only if csrc/curl_api.hpp agrees with libcurl's own headers.
+// Compiles only if csrc/remote/curl_api.hpp agrees with libcurl's own headers.
 #if __has_include(<curl/curl.h>)
 #include <curl/curl.h>
 
-#include "curl_api.hpp"
+#include "remote/curl_api.hpp"
 
 using namespace lazyload::curl;
 

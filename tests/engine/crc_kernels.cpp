@@ -2,7 +2,7 @@
 #include <iostream>
 #include <iterator>
 
-#include "crc.hpp"
+#include "kernels/crc.hpp"
 
 using namespace lazyload;
 

@@ -2,7 +2,7 @@
 //   kernels FOLDER cast FROM TO        the values, and then a byte: whether they all fit
 //   kernels FOLDER quantize TYPE BITS COLUMNS   for each row, `largest` and then its values over
 //   0.01
-#include "kernels.hpp"
+#include "kernels/kernels.hpp"
 
 #include <fstream>
 #include <iostream>

@@ -31,11 +31,10 @@ def build_package(folder, *flags):
     package = Path(lazyload.__file__).parent
     shutil.copytree(package, folder / "lazyload", ignore=shutil.ignore_patterns("*.so"))
     command = [*CXX, *flags, f"-I{sysconfig.get_paths()['include']}", "-c"]
+    sources = (ROOT / "csrc").rglob("*.cpp")
+    commands = [[*command, source, "-o", folder / f"{n}.o"] for n, source in enumerate(sources)]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        sources = (ROOT / "csrc").glob("*.cpp")
-        list(
-            pool.map(lambda source: subprocess.check_call([*command, source], cwd=folder), sources)
-        )
+        list(pool.map(subprocess.check_call, commands))
     link = ["-shared", "-ldl", "-o", folder / "lazyload" / "_native.abi3.so"]
     subprocess.run([*CXX, *flags, *folder.glob("*.o"), *link], check=True)
 

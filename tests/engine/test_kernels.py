@@ -20,7 +20,8 @@ def run(request, tmp_path_factory):
     if not all(map(shutil.which, [compiler, *emulator])):
         pytest.skip(f"{compiler} or its emulator is not installed")
     program, out = tmp_path_factory.mktemp("build") / "kernels", tmp_path_factory.mktemp("out")
-    sources = [Path(__file__).with_name("kernels.cpp"), *ROOT.glob("csrc/kernels*.cpp")]
+    kernels = [ROOT / f"csrc/kernels/{name}.cpp" for name in ("kernels", "avx2", "avx512", "neon")]
+    sources = [Path(__file__).with_name("kernels.cpp"), *kernels]
     flags = ["-std=c++17", "-O2", f"-I{ROOT / 'csrc'}", *(["-static"] if emulator else [])]
     subprocess.run([compiler, *flags, *sources, "-o", program], check=True)
     features = ["asimd"] if emulator else Path("/proc/cpuinfo").read_text().split()

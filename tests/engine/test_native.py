@@ -34,7 +34,7 @@ def test_every_crc_kernel_agrees_with_zlib(tmp_path, machine):
     compiler, emulator = MACHINES[machine]
     if not all(map(shutil.which, [compiler, *emulator])):
         pytest.skip(f"{compiler} or its emulator is not installed")
-    sources = [ROOT / "tests/engine/crc_kernels.cpp", ROOT / "csrc" / "crc.cpp"]
+    sources = [ROOT / "tests/engine/crc_kernels.cpp", ROOT / "csrc/kernels/crc.cpp"]
     flags = ["-std=c++17", "-O2", "-fPIC", f"-I{ROOT / 'csrc'}", "-static" if emulator else "-pie"]
     subprocess.run([compiler, *flags, *sources, "-o", tmp_path / "crc"], check=True)
     data = bytes(random.Random(0).choices(range(256), k=70_000))

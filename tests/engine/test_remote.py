@@ -242,5 +242,5 @@ def test_the_declarations_match_curl_h():
     source = (ROOT / "tests/engine/against_curl_h.cpp").read_text()
     done = compiled(source)
     assert done.returncode == 0, done.stderr
-    declared = re.findall(r"\b(k[A-Z]\w+) =", (ROOT / "csrc/curl_api.hpp").read_text())
+    declared = re.findall(r"\b(k[A-Z]\w+) =", (ROOT / "csrc/remote/curl_api.hpp").read_text())
     assert set(declared) <= set(re.findall(r"\w+", source))
