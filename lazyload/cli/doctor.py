@@ -16,7 +16,8 @@ from lazyload.core.limits import GIB
 from lazyload.core.text import printable, size
 from lazyload.resources.gpus import describe_gpus
 from lazyload.resources.memory import host_pools
-from lazyload.storage.remote import EXTRAS, INSTALL_CURL
+from lazyload.storage.remote import EXTRAS
+from lazyload.storage.service import INSTALL_CURL
 
 SUMMARY = "check this machine: torch, the driver, the GPUs, memory limits, /dev/shm and URLs"
 EXAMPLES = """\

@@ -57,8 +57,8 @@ def remote_versions(path: str, sources: Iterable[Source | Inflated | Inline]) ->
     storage = path.storage
     extents = [e for source in sources if isinstance(source, Source) for e in source.extents]
     found = {
-        storage.fingerprint(extent.path): f"{extent.file_bytes} {extent.mtime_ns}"
+        storage.file_id(extent.path): f"{extent.file_bytes} {extent.mtime_ns}"
         for extent in extents
         if isinstance(extent.path, RemotePath)
     }
-    return {**found, storage.fingerprint(""): storage.edition()}
+    return {**found, storage.file_id(""): storage.commit_hash()}

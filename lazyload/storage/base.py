@@ -12,7 +12,7 @@ from typing import Callable, Collection, Iterable, Sequence, TypeVar
 
 from lazyload.core.manifest import Source
 from lazyload.errors import CheckpointError
-from lazyload.storage.together import together
+from lazyload.storage.parallel import parallel_map
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -126,7 +126,7 @@ class Folder:
         items = list(items)
         if len(items) < 2 or not self.is_on_network:
             return list(map(function, items))
-        return together(function, items)
+        return parallel_map(function, items)
 
     def matches(self, pattern: str) -> list[re.Match[str]]:
         return [match for match in (re.fullmatch(pattern, name) for name in self.names) if match]

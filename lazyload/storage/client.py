@@ -1,17 +1,15 @@
-"""The route to one remote file, mended as requests for it fail."""
+"""Requests for one remote file: retries, redirects, and the renewal of signatures."""
 
 from __future__ import annotations
 
 import threading
-from typing import TYPE_CHECKING, Callable, Sequence
+from typing import Callable, Sequence
 
 from lazyload.core.extension import native
 from lazyload.errors import RemoteError
 from lazyload.storage.http import REDIRECTS, Reply, Route, retry_delay
-from lazyload.storage.together import check_stopped, sleep
-
-if TYPE_CHECKING:
-    from lazyload.storage.remote import RemoteStorage
+from lazyload.storage.parallel import check_cancelled, sleep
+from lazyload.storage.service import Service
 
 MAX_REDIRECTS = 20
 MAX_RENEWALS = 5
@@ -20,56 +18,58 @@ DENIALS = (400, 401, 403, 404, 410)
 STALE_CREDENTIALS = ("ExpiredToken", "TokenRefreshRequired", "InvalidAccessKeyId", "InvalidTokenId")
 
 
-class Link:
-    def __init__(self, storage: RemoteStorage, name: str, sign: Callable[[], Route]) -> None:
-        self._storage, self._name, self._sign = storage, name, sign
+class FileClient:
+    def __init__(self, service: Service, name: str, sign: Callable[[], Route]) -> None:
+        self._service, self._name, self._sign = service, name, sign
         self._lock, self._has_worked = threading.Lock(), False
         self.route = self._sign()
 
-    def ask(self, nbytes: int, is_answer: Callable[[Reply], bool]) -> Reply:
-        """For the file's first bytes, or with HEAD for none."""
+    def request_start(self, nbytes: int, is_answer: Callable[[Reply], bool]) -> Reply:
+        """Gets the file's first bytes, or sends HEAD if `nbytes` is 0."""
         route = self.route
         earlier: list[int] = []
         while True:
-            reply = Reply.unpack(native.request(self._storage.pool, route, nbytes, check_stopped))
+            reply = Reply.unpack(native.request(self._service.pool, route, nbytes, check_cancelled))
             if is_answer(reply):
-                self._has_worked = self._storage.was_reached = True
+                self._has_worked = self._service.was_reached = True
                 return reply
-            route, delay = self.advise(route, reply, earlier)
+            route, delay = self.on_failure(route, reply, earlier)
             earlier.append(reply.status)
             sleep(delay)
 
-    def advise(self, failed: Route, reply: Reply, earlier: Sequence[int]) -> tuple[Route, float]:
+    def on_failure(
+        self, failed: Route, reply: Reply, earlier: Sequence[int]
+    ) -> tuple[Route, float]:
         """The next route and the seconds to wait for it. `earlier` are the statuses just before."""
-        storage = self._storage
-        storage.was_reached |= bool(reply.status)
-        if reply.is_passing:
+        service = self._service
+        service.was_reached |= bool(reply.status)
+        if reply.is_retryable:
             attempts = 1 + sum(status not in (*REDIRECTS, *DENIALS) for status in earlier)
-            return failed, retry_delay(self._name, reply, attempts, storage.was_reached)
+            return failed, retry_delay(self._name, reply, attempts, service.was_reached)
         with self._lock:
-            route = self._mend(failed, reply, earlier)
+            route = self._reroute(failed, reply, earlier)
             if route is None:
-                raise storage.refusal(self._name, reply)
+                raise service.error_for(self._name, reply)
             self.route = route
         return route, 0
 
-    def _mend(self, failed: Route, reply: Reply, earlier: Sequence[int]) -> Route | None:
+    def _reroute(self, failed: Route, reply: Reply, earlier: Sequence[int]) -> Route | None:
         redirects = sum(status in REDIRECTS for status in earlier)
         denials = sum(status in DENIALS for status in earlier)
         if redirects >= MAX_REDIRECTS or denials >= MAX_RENEWALS:
             return None
-        if self._storage.relocate(reply) and (fresh := self._sign()) != failed:
+        if self._service.relocate(reply) and (fresh := self._sign()) != failed:
             return fresh
         if reply.status in REDIRECTS and "location" in reply.headers:
             return follow(self._name, failed, reply)
         may_be_stale = self._has_worked or reply.code in STALE_CREDENTIALS
         if reply.status not in DENIALS or not (may_be_stale or (redirects and reply.status != 404)):
             return None
-        if not denials and self.route != failed:  # another request has mended it
+        if not denials and self.route != failed:  # another request has renewed it
             return self.route
         if not denials and (fresh := self._sign()) != failed:
             return fresh
-        self._storage.forget_credentials()
+        self._service.forget_credentials()
         fresh = self._sign()
         return None if fresh == failed else fresh
 

@@ -1,4 +1,4 @@
-"""Routes and replies, and which of HTTP's faults pass."""
+"""Routes and replies, and which of HTTP's faults are worth a retry."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from urllib.parse import quote, unquote_to_bytes, urljoin, urlsplit
 
 from lazyload.core.text import log, printable
 from lazyload.errors import RemoteError
-from lazyload.storage.together import sleep
+from lazyload.storage.parallel import sleep
 
 MAX_ATTEMPTS = 8  # in a row, without a byte of progress
 MAX_FIRST_ATTEMPTS = 3  # for a server that has never answered
@@ -101,7 +101,7 @@ class Reply(NamedTuple):
         return self.status in (200, 206)
 
     @property
-    def is_passing(self) -> bool:
+    def is_retryable(self) -> bool:
         if self.status >= 300:
             return self.status in (408, 429) or (self.status >= 500 and self.status != 501)
         return self.error not in (*UNTRUSTED, *UNUSABLE)
@@ -136,7 +136,7 @@ class Reply(NamedTuple):
 
 
 def retry_delay(name: str, reply: Reply, attempts: int, was_reached: bool) -> float:
-    """The seconds to wait after so many attempts met a passing fault. Raises after too many."""
+    """The seconds to wait before the next attempt. Raises after too many."""
     if not was_reached and reply.error in UNREACHED and attempts >= MAX_FIRST_ATTEMPTS:
         raise RemoteError(
             f"{name} can't be reached ({reply.summary}). Check the address, the network and the "
@@ -174,7 +174,7 @@ def with_retries(
     name: str,
     call: Callable[[], T],
     reply_of: Callable[[Exception], Reply],
-    refusal: Callable[[str, Reply], RemoteError],
+    error_for: Callable[[str, Reply], RemoteError],
 ) -> T:
     """For a request that a library makes."""
     for attempts in count(1):
@@ -182,7 +182,7 @@ def with_retries(
             return call()
         except Exception as error:
             reply = reply_of(error)
-        if not reply.is_passing:
+        if not reply.is_retryable:
             break
         sleep(retry_delay(name, reply, attempts, was_reached=False))
-    raise refusal(name, reply)
+    raise error_for(name, reply)

@@ -13,8 +13,8 @@ from urllib.parse import quote, unquote
 from lazyload.core.manifest import Source
 from lazyload.errors import Denied, Missing, RemoteError, UsageError
 from lazyload.storage import http
+from lazyload.storage.client import FileClient, follow
 from lazyload.storage.http import REDIRECTS, Reply, Route, route_to, with_retries
-from lazyload.storage.link import Link, follow
 from lazyload.storage.local import LOCAL
 from lazyload.storage.names import is_safe_name
 from lazyload.storage.remote import RemoteStorage, require_extra
@@ -55,18 +55,18 @@ class HubStorage(RemoteStorage):
         headers = build_hf_headers(library_name="lazyload")
         plain = route_to(f"{folder}/{quote(self.inner(path))}")
         route = Route(plain.url, (*plain.headers, *map(": ".join, headers.items())))
-        link = Link(self, path, lambda: route)
+        client = FileClient(self, path, lambda: route)
 
         def leaves(reply: Reply) -> bool:
             is_redirect = reply.status in REDIRECTS and "location" in reply.headers
             if is_redirect and "x-linked-etag" in reply.headers:  # it may be signed for GET alone
                 return True
-            return is_redirect and follow(path, link.route, reply).origin != route.origin
+            return is_redirect and follow(path, client.route, reply).origin != route.origin
 
-        reply = link.ask(0, lambda reply: reply.is_success or leaves(reply))
-        return link.route if reply.is_success else follow(path, link.route, reply)
+        reply = client.request_start(0, lambda reply: reply.is_success or leaves(reply))
+        return client.route if reply.is_success else follow(path, client.route, reply)
 
-    def refusal(self, name: str, reply: Reply) -> RemoteError:
+    def error_for(self, name: str, reply: Reply) -> RemoteError:
         cause = f"({reply.summary})"
         if reply.code == "GatedRepo":
             return Denied(
@@ -80,7 +80,7 @@ class HubStorage(RemoteStorage):
                 f"{name} does not exist, or is private {cause}. Check the name. "
                 f"{self.access_advice}"
             )
-        return super().refusal(name, reply)
+        return super().error_for(name, reply)
 
     def list(self, path: str) -> Iterable[str]:
         prefix = f"{self.inner(path)}/".lstrip("/")
@@ -105,7 +105,7 @@ class HubStorage(RemoteStorage):
             return replace(LOCAL.stat(cached), name=str(path))
         return super().stat(path)
 
-    def edition(self) -> str:
+    def commit_hash(self) -> str:
         return self._commit.hash
 
     @cached_property
@@ -122,7 +122,7 @@ class HubStorage(RemoteStorage):
             revision=self._revision,
             timeout=http.STALL_SECONDS,
         )
-        found = with_retries(self._root, ask, _reply_of, self.refusal)
+        found = with_retries(self._root, ask, _reply_of, self.error_for)
         if not re.fullmatch("[0-9a-f]{40,64}", str(found.sha)):
             raise RemoteError(f"{self._root}: the hub names no commit for it. Check HF_ENDPOINT.")
         return str(found.sha), [file.rfilename for file in found.siblings or ()]

@@ -10,9 +10,9 @@ from lazyload.core.extension import native
 from lazyload.core.limits import KIB
 from lazyload.errors import RemoteError
 from lazyload.storage.base import OpenFile, join_ranges
+from lazyload.storage.client import FileClient
 from lazyload.storage.http import Reply, Route
-from lazyload.storage.link import Link
-from lazyload.storage.together import MAX_REQUESTS, check_stopped, together
+from lazyload.storage.parallel import MAX_REQUESTS, check_cancelled, parallel_map
 
 if TYPE_CHECKING:
     from lazyload._native import Pool
@@ -21,15 +21,15 @@ HEAD_BYTES = 32 * KIB  # come with the file's size
 MIN_READ_BYTES = 8 * KIB
 MAX_GAP_BYTES, MAX_RUN_BYTES = 16 * KIB, 128 * KIB
 KEPT_BLOCKS = 2 * MAX_REQUESTS + 8
-PINS = ("etag", "last-modified")
+VALIDATORS = ("etag", "last-modified")
 
 
 class RemoteFile:
-    """With an `edition`, its route names one version, whatever the servers' ETags are."""
+    """With a `commit`, the route names one version, so the servers' ETags are ignored."""
 
-    def __init__(self, name: str, link: Link, pool: Pool, edition: str) -> None:
-        self._name, self._link, self._pool = name, link, pool
-        reply = link.ask(HEAD_BYTES, _describes_file)
+    def __init__(self, name: str, client: FileClient, pool: Pool, commit: str) -> None:
+        self._name, self._client, self._pool = name, client, pool
+        reply = client.request_start(HEAD_BYTES, _describes_file)
         self.head = reply.body if reply.is_success else b""
         self.nbytes = len(self.head) if reply.file_bytes is None else reply.file_bytes
         is_html = reply.headers.get("content-type", "").startswith("text/html")
@@ -37,22 +37,22 @@ class RemoteFile:
         is_endless = reply.status == 200 and reply.file_bytes is None and self.nbytes == HEAD_BYTES
         if is_endless and not self.is_page:
             raise self._ignores_ranges()
-        pins = [name for name in PINS if name in reply.headers and not edition]
-        self._pin_header = pins[0] if pins else ""
-        self._pin = reply.headers.get(self._pin_header, "")
-        self.version = edition or self._pin
+        validators = [name for name in VALIDATORS if name in reply.headers and not commit]
+        self._validator_header = validators[0] if validators else ""
+        self._validator = reply.headers.get(self._validator_header, "")
+        self.version = commit or self._validator
         self._blocks: list[tuple[int, bytes]] = []
         self._expected: list[list[int]] = []
         self._readers: set[object] = set()
 
     @property
-    def mark(self) -> int:
-        """Stands for the version, as a local file's time does."""
+    def version_hash(self) -> int:
+        """Changes with the version, as a local file's modification time does."""
         return int(hashlib.sha256(self.version.encode()).hexdigest()[:15], 16)
 
     def for_engine(self) -> tuple[object, ...]:
-        pin = self._pin_header, self._pin.encode("latin-1")
-        return self._pool, self.nbytes, *pin, self._link.route, self._advise
+        validator = self._validator_header, self._validator.encode("latin-1")
+        return self._pool, self.nbytes, *validator, self._client.route, self._on_failure
 
     def read(self, offset: int, nbytes: int) -> bytes:
         end = min(offset + nbytes, self.nbytes)
@@ -62,7 +62,7 @@ class RemoteFile:
             if begin <= offset and end <= begin + len(data):
                 return data[offset - begin : end - begin]
         runs = self._runs_for(offset, end)
-        blocks = together(lambda run: (run[0], self._download(*run)), runs)
+        blocks = parallel_map(lambda run: (run[0], self._download(*run)), runs)
         kept = [block for block in blocks if len(block[1]) <= MAX_RUN_BYTES]
         self._blocks = [*kept, *self._blocks][:KEPT_BLOCKS]
         begin, data = blocks[0]
@@ -91,14 +91,14 @@ class RemoteFile:
         return [[offset, max(end, offset + MIN_READ_BYTES)]]
 
     def _download(self, begin: int, end: int) -> bytes:
-        return native.download(self.for_engine(), begin, end - begin, check_stopped)
+        return native.download(self.for_engine(), begin, end - begin, check_cancelled)
 
-    def _advise(
+    def _on_failure(
         self, route: Sequence[Any], packed: Sequence[Any], earlier: Sequence[int]
     ) -> tuple[Route, float]:
         reply = Reply.unpack(packed)
-        pin = reply.headers.get(self._pin_header, self._pin)
-        is_other = pin != self._pin or reply.file_bytes not in (None, self.nbytes)
+        validator = reply.headers.get(self._validator_header, self._validator)
+        is_other = validator != self._validator or reply.file_bytes not in (None, self.nbytes)
         if reply.status == 416 or (reply.is_success and is_other):
             raise RemoteError(
                 f"{self._name} was replaced while it was being read (HTTP {reply.status}, with "
@@ -106,7 +106,7 @@ class RemoteFile:
             )
         if reply.status == 200 and reply.body:
             raise self._ignores_ranges()
-        return self._link.advise(Route(*route), reply, earlier)
+        return self._client.on_failure(Route(*route), reply, earlier)
 
     def _ignores_ranges(self) -> RemoteError:
         return RemoteError(

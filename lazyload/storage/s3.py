@@ -78,7 +78,7 @@ class S3Storage(RemoteStorage):
         with self._lock:
             self._session, self._client = _new_session(), None
 
-    def refusal(self, name: str, reply: Reply) -> RemoteError:
+    def error_for(self, name: str, reply: Reply) -> RemoteError:
         if reply.code == "NoSuchBucket":
             return RemoteError(
                 f"{name} does not exist: there is no such bucket ({reply.summary}). Check its "
@@ -91,7 +91,7 @@ class S3Storage(RemoteStorage):
             else "Check the key, that the AWS credentials are current, and that they allow "
             "s3:GetObject and, for a folder, s3:ListBucket."
         )
-        return super().refusal(name, reply)
+        return super().error_for(name, reply)
 
     def list(self, path: str) -> Iterable[str]:
         return self._listing(path)
@@ -131,7 +131,7 @@ class S3Storage(RemoteStorage):
         if name not in self._listings:
             prefix = posixpath.join(self.inner(name), "")
             self._listings[name] = with_retries(
-                name, lambda: self._list_keys(name, prefix), _reply_of, self.refusal
+                name, lambda: self._list_keys(name, prefix), _reply_of, self.error_for
             )
         return self._listings[name]
 
