@@ -65,7 +65,7 @@ def load_into(
     The other options are those of `load_tp_checkpoint`.
     """
     from lazyload.distributed.group import membership
-    from lazyload.distributed.meeting import meet
+    from lazyload.distributed.rendezvous import join_rendezvous
     from lazyload.model.fill import fill_model
     from lazyload.model.hooks import find_hooks
     from lazyload.model.match import match_model
@@ -76,7 +76,7 @@ def load_into(
 
     check_turns(concurrency, timeout)
     member = membership(group)
-    with ExitStack() as afterwards, meet(member, concurrency, timeout) as meeting:
+    with ExitStack() as afterwards, join_rendezvous(member, concurrency, timeout) as rendezvous:
         with collector_paused():
             hooks = find_hooks(model)
             if hooks.has_dtensors and world_size is None and rank is None:
@@ -100,7 +100,7 @@ def load_into(
             )
             wanted = model_requests(match, place, target.dtype)
             plan = plan_reads(opened.specs, wanted.requests, wanted.other_needs)
-        with in_turn(meeting, opened, plan, reading, progress) as turn:
+        with in_turn(rendezvous, opened, plan, reading, progress) as turn:
             afterwards.enter_context(_model_at_risk())
             if hooks.must_run:
                 from lazyload.model.through_hooks import load_through_hooks

@@ -78,13 +78,13 @@ def load_tp_checkpoint(
         CheckpointError: The checkpoint is at fault or does not fit, or another rank failed.
     """
     from lazyload.distributed.group import membership
-    from lazyload.distributed.meeting import meet
+    from lazyload.distributed.rendezvous import join_rendezvous
     from lazyload.runtime import devices, places
     from lazyload.runtime.execute import Executor
 
     check_turns(concurrency, timeout)
     member = membership(group)
-    with meet(member, concurrency, timeout) as meeting:
+    with join_rendezvous(member, concurrency, timeout) as rendezvous:
         target, reading = (
             parse_target(world_size, dtype, quantize),
             parse_reading(verify, io, buffer_size),
@@ -99,7 +99,7 @@ def load_tp_checkpoint(
         )
         place, wanted = devices.resolve_device(device), distinct(opened.specs)
         plan = plan_reads(opened.specs, places.request_new(wanted, place))
-        with in_turn(meeting, opened, plan, reading, progress) as turn, Engine(
+        with in_turn(rendezvous, opened, plan, reading, progress) as turn, Engine(
             plan.reads, *turn
         ) as engine:
             tensors = places.allocate(wanted, place)

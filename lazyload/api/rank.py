@@ -27,7 +27,7 @@ from lazyload.storage import network_extents, remote_versions
 
 if TYPE_CHECKING:
     from lazyload.distributed.group import Member
-    from lazyload.distributed.meeting import Meeting
+    from lazyload.distributed.rendezvous import Rendezvous
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def open_rank(
 
 @contextmanager
 def in_turn(
-    meeting: Meeting | None,
+    rendezvous: Rendezvous | None,
     opened: OpenRank,
     plan: Plan,
     reading: ReadOptions,
@@ -107,18 +107,18 @@ def in_turn(
 ) -> Iterator[tuple[ReadOptions, Progress]]:
     """Starts once the plan is known to fit, and this rank may read."""
     from lazyload.distributed.group import may_have_neighbours, queue_name
-    from lazyload.distributed.notes import Note, file_marks
+    from lazyload.distributed.summaries import Summary, file_hashes
     from lazyload.distributed.turns import take_turn
     from lazyload.runtime import devices
 
     needs = devices.memory_needs(plan)
-    sources = sources_of([read.tensor for read in plan.reads]) if meeting else []
-    marks = file_marks(network_extents(sources))
-    versions = remote_versions(opened.catalog.path, sources) if meeting else {}
-    note = Note(
-        opened.catalog.name, queue_name(), plan.read_bytes, needs, opened.settings, marks, versions
+    sources = sources_of([read.tensor for read in plan.reads]) if rendezvous else []
+    hashes = file_hashes(network_extents(sources))
+    versions = remote_versions(opened.catalog.path, sources) if rendezvous else {}
+    summary = Summary(
+        opened.catalog.name, queue_name(), plan.read_bytes, needs, opened.settings, hashes, versions
     )
-    with take_turn(meeting, note, opened.advise, progress) as (display, is_shared):
+    with take_turn(rendezvous, summary, opened.advise, progress) as (display, is_shared):
         reading = replace(
             reading, is_shared=may_have_neighbours() if is_shared is None else is_shared
         )

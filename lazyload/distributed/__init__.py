@@ -1,1 +1,1 @@
-"""Ranks meet in the process group's store, and read in turn."""
+"""A rendezvous in the process group's store, after which ranks read in turn."""

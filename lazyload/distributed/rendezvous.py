@@ -9,15 +9,16 @@ from enum import IntEnum
 from typing import Callable, Iterator
 
 from lazyload.core.text import log, name_ranks
+from lazyload.distributed.generation import Generation
 from lazyload.distributed.group import Member, may_be_restarted
-from lazyload.distributed.notes import Ticket
-from lazyload.distributed.signs import RollCall, in_background, when_working
+from lazyload.distributed.heartbeat import in_background, while_active
 from lazyload.distributed.store import Store, StoreLost
+from lazyload.distributed.summaries import QueueEntry
 from lazyload.errors import CheckpointError, UsageError
 
 # All in seconds.
 MIN_POLL, NEXT_IN_LINE_POLL, MAX_POLL = 0.002, 0.02, 0.25
-HEARTBEAT = 0.2
+HEARTBEAT_SECONDS = 0.2
 NOTICE_AFTER = 10.0
 # How long a rank stays, so that the others hear of the end. Rank 0 takes the store with it, and
 # under torchrun the first rank to exit with an error gets the others killed.
@@ -45,10 +46,10 @@ class PeerFailed(CheckpointError):
 
 
 @contextmanager
-def meet(
+def join_rendezvous(
     member: Member | None, concurrency: int | None, timeout: float
-) -> Iterator[Meeting | None]:
-    """Whatever is raised inside, on any rank, is raised on all. None: nobody is waited for."""
+) -> Iterator[Rendezvous | None]:
+    """An error inside, on any rank, is raised on all. Gives None if no rank is to be awaited."""
     if member is None or concurrency is None or member.job_size == 1:
         yield None
         return
@@ -59,27 +60,27 @@ def meet(
         )
     # A store that is merely busy must not be taken for a lost one.
     with closing(Store(member.store, max(timeout, LINGER_AFTER_ERROR))) as store:
-        meeting = Meeting(member, store, concurrency, timeout)
-        with in_background(*meeting.arrive()), _failing_together(meeting):
-            yield meeting
+        rendezvous = Rendezvous(member, store, concurrency, timeout)
+        with in_background(*rendezvous.arrive()), _propagating_failures(rendezvous):
+            yield rendezvous
 
 
 @contextmanager
-def _failing_together(meeting: Meeting) -> Iterator[None]:
+def _propagating_failures(rendezvous: Rendezvous) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        meeting.leave_failed(error)
+        rendezvous.leave_failed(error)
         if isinstance(error, (PeerFailed, StoreLost)):
             raise CheckpointError(str(error)) from None
         if isinstance(error, CheckpointError):
-            told = type(error)(_describe(meeting.member, error))
+            told = type(error)(_describe(rendezvous.member, error))
             raise told.with_traceback(error.__traceback__) from None
         raise
-    meeting.leave()
+    rendezvous.leave()
 
 
-class Meeting:
+class Rendezvous:
     """All that the ranks share is in the store. docs/turns.md lists its keys."""
 
     def __init__(self, member: Member, store: Store, concurrency: int, timeout: float) -> None:
@@ -87,32 +88,34 @@ class Meeting:
         self.concurrency, self.timeout = concurrency, timeout
         self._state = State.ABSENT
         # Rank 0 hosts the store, so it waits for the groups that it is not in, too.
-        self._is_elsewhere = 0 not in member.job_ranks
+        self._is_without_rank_0 = 0 not in member.job_ranks
 
     def arrive(self) -> list[Callable[[], None]]:
-        """Gives what must be done again and again, for as long as the meeting lasts."""
+        """Returns the tasks to repeat in the background until the rendezvous ends."""
         store, member = self.store, self.member
         group = f"/{hashlib.sha256(repr(member.job_ranks).encode()).hexdigest()[:16]}"
-        chores = [when_working(self._beat_while_checking, min(HEARTBEAT, self.timeout / 4))]
+        tasks = [
+            while_active(self._heartbeat_while_checking, min(HEARTBEAT_SECONDS, self.timeout / 4))
+        ]
         if may_be_restarted():
-            roll_call = RollCall(member, store, group)
-            group += f"/{roll_call.generation(self._await_first_member)}"
-            chores.append(roll_call.call)
+            generation = Generation(member, store, group)
+            group += f"/{generation.agree(self._await_first_member)}"
+            tasks.append(generation.announce)
         store.prefix = f"{group}/{store.add(f'{group}/calls/{member.index}')}"
         self.enter(State.CHECKING)
-        if self._is_elsewhere:
-            store.add("/elsewhere")
-        return chores
+        if self._is_without_rank_0:
+            store.add("/other_groups")
+        return tasks
 
     def enter(self, state: State) -> None:
         self.store.add(f"state/{self.member.index}", state - self._state)
         self._state = state
 
-    def beat(self) -> None:
-        """Tells the waiting ranks that the job is getting on."""
-        self.store.add("beats")
-        if self._is_elsewhere:
-            self.store.add("/pulse")
+    def heartbeat(self) -> None:
+        """Tells the waiting ranks that the job is making progress."""
+        self.store.add("heartbeats")
+        if self._is_without_rank_0:
+            self.store.add("/heartbeats")
 
     def check(self) -> None:
         """Raises another rank's failure."""
@@ -125,8 +128,8 @@ class Meeting:
         self.store.add("failed")
         return PeerFailed(message, silent_ranks)
 
-    def ranks_ahead(self, ticket: Ticket) -> int:
-        return ticket.position + 1 - self.concurrency - self.store.count(f"host/{ticket.host}")
+    def ranks_ahead(self, entry: QueueEntry) -> int:
+        return entry.position + 1 - self.concurrency - self.store.count(f"host/{entry.host}")
 
     def wait(
         self,
@@ -136,18 +139,18 @@ class Meeting:
     ) -> None:
         """Until `distance` is 0. Ranks that are further from their goal poll less often."""
         started = looked = moved = time.monotonic()
-        beats, noticed = 0, False
+        heartbeats, noticed = 0, False
         while (steps := distance()) > 0:
             now = time.monotonic()
-            if now - looked >= HEARTBEAT:
+            if now - looked >= HEARTBEAT_SECONDS:
                 self.check()
                 meanwhile()
-                looked, latest = now, self.store.count("beats")
-                if latest != beats:
-                    beats, moved = latest, now
+                looked, latest = now, self.store.count("heartbeats")
+                if latest != heartbeats:
+                    heartbeats, moved = latest, now
                 if not noticed and now - moved >= NOTICE_AFTER:
                     noticed = True
-                    self._notice(beats)
+                    self._notice(heartbeats)
                 if now - moved >= self.timeout:
                     self._give_up(now - moved - self.timeout)
             time.sleep(min(max((now - started) / 10, MIN_POLL), poll_per_step * steps, MAX_POLL))
@@ -157,7 +160,7 @@ class Meeting:
     def leave(self) -> None:
         self._leave(self._linger_as_host, 0)
         if self.member.job_rank == 0 and self.member.group_size < self.member.job_size:
-            self._outstay_other_groups()
+            self._wait_for_other_groups()
 
     def leave_failed(self, error: BaseException) -> None:
         interrupted = not isinstance(error, Exception)
@@ -172,13 +175,13 @@ class Meeting:
     def _linger_as_host(self) -> float:
         return min(self.timeout, LINGER_AS_HOST) if self.member.job_rank == 0 else 0.0
 
-    def _beat_while_checking(self) -> None:
+    def _heartbeat_while_checking(self) -> None:
         if self._state == State.CHECKING:
-            self.beat()
+            self.heartbeat()
 
     def _await_first_member(self, has_come: Callable[[], bool]) -> None:
         first, started = name_ranks(self.member.job_ranks[:1]), time.monotonic()
-        is_to_notice = self.member.index == 1  # one rank speaks for all
+        should_warn = self.member.index == 1  # one rank speaks for all
         while not has_come():
             waited = time.monotonic() - started
             if waited >= self.timeout:
@@ -186,8 +189,8 @@ class Meeting:
                     f"{first} did not arrive in {self.timeout:g} s (timeout), or gave up before "
                     f"this rank came. {NOT_COLLECTIVE_HINT}"
                 )
-            if is_to_notice and waited >= NOTICE_AFTER:
-                is_to_notice = False
+            if should_warn and waited >= NOTICE_AFTER:
+                should_warn = False
                 log.warning("lazyload is waiting for %s. %s", first, NOT_COLLECTIVE_HINT)
             time.sleep(min(max(waited / 10, MIN_POLL), MAX_POLL))
 
@@ -198,14 +201,14 @@ class Meeting:
         for index, job_rank in enumerate(self.member.job_ranks):
             state = State(store.count(f"state/{index}"))
             if state == State.WAITING and has_queue:
-                is_due = self.ranks_ahead(Ticket(*store.get(f"ticket/{index}")[:-1])) <= 0
+                is_due = self.ranks_ahead(QueueEntry(*store.get(f"entry/{index}")[:-1])) <= 0
                 state = State.READING if is_due else state
             if state not in (State.WAITING, State.DONE) and index != self.member.index:
                 stuck.setdefault(state, []).append(job_rank)
         return stuck
 
-    def _notice(self, beats: int) -> None:
-        if self.store.add(f"notice/{beats}") == 1:  # one rank speaks for all
+    def _notice(self, heartbeats: int) -> None:
+        if self.store.add(f"notice/{heartbeats}") == 1:  # one rank speaks for all
             awaited = sorted(rank for ranks in self._awaited().values() for rank in ranks)
             if awaited:
                 log.warning(
@@ -232,22 +235,22 @@ class Meeting:
     def _leave(self, linger: float, silent_ranks: int) -> None:
         # Once this rank is counted as gone, the store may go at any moment.
         with suppress(StoreLost):
-            if self._is_elsewhere:
-                self.store.add("/elsewhere", -1)
+            if self._is_without_rank_0:
+                self.store.add("/other_groups", -1)
             started, left = time.monotonic(), self.store.add("left")
             expected = self.member.group_size - silent_ranks
             while left < expected and time.monotonic() - started < linger:
                 time.sleep(min(max((time.monotonic() - started) / 10, MIN_POLL), MAX_POLL))
                 left = self.store.count("left")
 
-    def _outstay_other_groups(self) -> None:
+    def _wait_for_other_groups(self) -> None:
         """For as long as they read. A group that waits may be waiting for this very rank."""
-        pulse, heard = 0, time.monotonic()
+        heartbeats, heard = 0, time.monotonic()
         with suppress(StoreLost):
-            while self.store.count("/elsewhere") > 0:
-                latest = self.store.count("/pulse")
-                if latest != pulse:
-                    pulse, heard = latest, time.monotonic()
+            while self.store.count("/other_groups") > 0:
+                latest = self.store.count("/heartbeats")
+                if latest != heartbeats:
+                    heartbeats, heard = latest, time.monotonic()
                 if time.monotonic() - heard > LINGER_FOR_OTHER_GROUPS:
                     return
                 time.sleep(NEXT_IN_LINE_POLL)

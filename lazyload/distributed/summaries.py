@@ -1,4 +1,4 @@
-"""What ranks tell each other before anyone reads, and what is concluded from it. Pure."""
+"""Each rank's summary of its load, and the queues that follow from comparing them. Pure."""
 
 from __future__ import annotations
 
@@ -12,28 +12,28 @@ from lazyload.core.text import log, name_ranks
 from lazyload.errors import CheckpointError
 from lazyload.resources.fit import Advice, Need, check_fit
 
-MAX_FILE_MARKS = 16
+MAX_FILE_HASHES = 16
 
 
 @dataclass(frozen=True)
-class Note:
+class Summary:
     source: str
     host: str
     read_bytes: int
     needs: list[Need]
     settings: dict[str, Any]  # all ranks must agree on these
-    network_files: Sequence[int] = ()  # see `file_marks`
+    network_files: Sequence[int] = ()  # see `file_hashes`
     versions: dict[str, str] = field(default_factory=dict)  # of remote files
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
     @staticmethod
-    def from_json(value: dict[str, Any]) -> Note:
-        return Note(**{**value, "needs": [Need(**need) for need in value["needs"]]})
+    def from_json(value: dict[str, Any]) -> Summary:
+        return Summary(**{**value, "needs": [Need(**need) for need in value["needs"]]})
 
 
-class Ticket(NamedTuple):
+class QueueEntry(NamedTuple):
     """A rank's position in the queue of its host.
 
     Ranks that read one file from a network are a team. They share a position and read in step, so
@@ -45,18 +45,20 @@ class Ticket(NamedTuple):
     team_size: int = 1
 
 
-def file_marks(extents: Iterable[Extent]) -> list[int]:
-    """A few numbers, of which two ranks that read mostly the same files have some in common."""
+def file_hashes(extents: Iterable[Extent]) -> list[int]:
+    """A few of the files' hashes. Two ranks that read mostly the same files share some."""
     files = {(extent.path, extent.file_bytes, extent.mtime_ns) for extent in extents}
-    return sorted(zlib.crc32(ascii(file).encode()) for file in files)[:MAX_FILE_MARKS]
+    return sorted(zlib.crc32(ascii(file).encode()) for file in files)[:MAX_FILE_HASHES]
 
 
-def compare(notes: Sequence[Note], job_ranks: Sequence[int], advice: Advice) -> list[Ticket]:
+def compare(
+    summaries: Sequence[Summary], job_ranks: Sequence[int], advice: Advice
+) -> list[QueueEntry]:
     """Raises for a job that must not start."""
-    for setting in notes[0].settings:
+    for setting in summaries[0].settings:
         by_value: dict[str, list[int]] = {}
-        for rank, note in zip(job_ranks, notes):
-            by_value.setdefault(repr(note.settings.get(setting)), []).append(rank)
+        for rank, summary in zip(job_ranks, summaries):
+            by_value.setdefault(repr(summary.settings.get(setting)), []).append(rank)
         if len(by_value) > 1:
             sides = "; ".join(f"{value} on {name_ranks(who)}" for value, who in by_value.items())
             raise CheckpointError(
@@ -64,30 +66,30 @@ def compare(notes: Sequence[Note], job_ranks: Sequence[int], advice: Advice) -> 
                 "and the same options."
             )
     pinned: dict[str, str] = {}
-    for note in notes:
-        if any(pinned.setdefault(file, own) != own for file, own in note.versions.items()):
+    for summary in summaries:
+        if any(pinned.setdefault(file, own) != own for file, own in summary.versions.items()):
             raise CheckpointError(
-                f"{note.source} was replaced while the ranks opened it, so they would load "
+                f"{summary.source} was replaced while the ranks opened it, so they would load "
                 "different versions. Load it again."
             )
-    needs = {rank: note.needs for rank, note in zip(job_ranks, notes)}
+    needs = {rank: summary.needs for rank, summary in zip(job_ranks, summaries)}
     _warn_of_shared_gpus(needs)
-    check_fit(notes[0].source, needs, advice)
+    check_fit(summaries[0].source, needs, advice)
 
     hosts: dict[str, list[list[int]]] = {}
     team_of: dict[tuple[str, int], list[int]] = {}
-    for index, note in enumerate(notes):
-        marks = [(note.host, mark) for mark in note.network_files]
-        team = next((team_of[mark] for mark in marks if mark in team_of), [])
+    for index, summary in enumerate(summaries):
+        files = [(summary.host, file) for file in summary.network_files]
+        team = next((team_of[file] for file in files if file in team_of), [])
         if not team:
-            hosts.setdefault(note.host, []).append(team)
+            hosts.setdefault(summary.host, []).append(team)
         team.append(index)
-        team_of.update(dict.fromkeys(marks, team))
-    tickets = {}
+        team_of.update(dict.fromkeys(files, team))
+    entries = {}
     for host, teams in enumerate(hosts.values()):
         for position, team in zip(accumulate(map(len, teams), initial=0), teams):
-            tickets.update(dict.fromkeys(team, Ticket(host, position, len(team))))
-    return [tickets[index] for index in range(len(notes))]
+            entries.update(dict.fromkeys(team, QueueEntry(host, position, len(team))))
+    return [entries[index] for index in range(len(summaries))]
 
 
 def _warn_of_shared_gpus(needs: dict[int, list[Need]]) -> None:

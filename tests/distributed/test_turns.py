@@ -26,7 +26,7 @@ from support import (
 )
 
 import lazyload
-from lazyload.distributed import meeting, turns
+from lazyload.distributed import rendezvous, turns
 from lazyload.resources.fit import Need
 from lazyload.runtime import devices
 
@@ -178,7 +178,7 @@ def struck(rank, root, victim, how):
     elif rank == victim and how == "stuck opening":
         os.listdir = lambda _: time.sleep(60)
     elif rank == victim and how == "killed waiting":
-        meeting.Meeting.ranks_ahead = lambda *_: actions["kill"]()
+        rendezvous.Rendezvous.ranks_ahead = lambda *_: actions["kill"]()
     elif rank == victim:
         while_reading(actions[how])
     load(root, timeout=3)
@@ -222,7 +222,7 @@ def test_a_slow_rank_that_still_reads_outlasts_the_timeout(root):
 
 
 def late(rank, root):
-    meeting.NOTICE_AFTER = 0.5
+    rendezvous.NOTICE_AFTER = 0.5
     time.sleep(2.5 if rank == 3 else 0)
     checked_load(root, rank)
 
