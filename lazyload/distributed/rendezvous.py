@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager, suppress
 from enum import IntEnum
 from typing import Callable, Iterator
 
+from lazyload.core.collector import with_collector
 from lazyload.core.text import log, name_ranks
 from lazyload.distributed.generation import Generation
 from lazyload.distributed.group import Member, may_be_restarted
@@ -131,6 +132,7 @@ class Rendezvous:
     def ranks_ahead(self, entry: QueueEntry) -> int:
         return entry.position + 1 - self.concurrency - self.store.count(f"host/{entry.host}")
 
+    @with_collector
     def wait(
         self,
         distance: Callable[[], int],
@@ -179,6 +181,7 @@ class Rendezvous:
         if self._state == State.CHECKING:
             self.heartbeat()
 
+    @with_collector
     def _await_first_member(self, has_come: Callable[[], bool]) -> None:
         first, started = name_ranks(self.member.job_ranks[:1]), time.monotonic()
         should_warn = self.member.index == 1  # one rank speaks for all
@@ -232,6 +235,7 @@ class Rendezvous:
             )
         raise self.fail_all("\n".join(lines), len(absent) + len(stalled))
 
+    @with_collector
     def _leave(self, linger: float, silent_ranks: int) -> None:
         # Once this rank is counted as gone, the store may go at any moment.
         with suppress(StoreLost):
@@ -243,6 +247,7 @@ class Rendezvous:
                 time.sleep(min(max((time.monotonic() - started) / 10, MIN_POLL), MAX_POLL))
                 left = self.store.count("left")
 
+    @with_collector
     def _wait_for_other_groups(self) -> None:
         """For as long as they read. A group that waits may be waiting for this very rank."""
         heartbeats, heard = 0, time.monotonic()

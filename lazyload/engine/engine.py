@@ -6,8 +6,9 @@ import os
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Iterable, Iterator, Sequence, Union
+from typing import TYPE_CHECKING, Callable, Iterable, Iterator, Sequence, Union
 
+from lazyload.core.collector import with_collector
 from lazyload.core.expression import Expression, Quantized, sources_of, views_of
 from lazyload.core.extension import native
 from lazyload.core.limits import MIB
@@ -129,7 +130,7 @@ class Engine:
         matrices = describe_matrices(requests, addresses, self._bases)
         try:
             with file_errors():
-                checksums = native.quantize(self._native, matrices, sink, self._tick)
+                checksums = self._read(native.quantize, matrices, sink)
         except native.ValueFault as fault:
             kind, (name, tensor, _) = fault.args[0], requests[fault.args[1]]
             assert isinstance(tensor, Quantized)
@@ -164,9 +165,13 @@ class Engine:
 
     def _run(self, copies: bytes, spans_to_finish: bytes, sink: Sink) -> list[Record]:
         try:  # `file_errors` would add a tenth to a small copy's time
-            return self._damage(native.run(self._native, copies, spans_to_finish, sink, self._tick))
+            return self._damage(self._read(native.run, copies, spans_to_finish, sink))
         except native.FileError as error:
             raise CheckpointError(str(error)) from None
+
+    @with_collector
+    def _read(self, call: Callable[..., bytes], *arguments: object) -> bytes:
+        return call(self._native, *arguments, self._tick)
 
     def _damage(self, checksums: bytes) -> list[Record]:
         if not checksums:

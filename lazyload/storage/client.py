@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from typing import Callable, Sequence
 
+from lazyload.core.collector import with_collector
 from lazyload.core.extension import native
 from lazyload.errors import RemoteError
 from lazyload.storage.http import REDIRECTS, Reply, Route, retry_delay
@@ -24,6 +25,7 @@ class FileClient:
         self._lock, self._has_worked = threading.Lock(), False
         self.route = self._sign()
 
+    @with_collector
     def request_start(self, nbytes: int, is_answer: Callable[[Reply], bool]) -> Reply:
         """Gets the file's first bytes, or sends HEAD if `nbytes` is 0."""
         route = self.route

@@ -12,7 +12,8 @@ from random import SystemRandom
 from typing import Any, Callable, Mapping, NamedTuple, Sequence, TypeVar
 from urllib.parse import quote, unquote_to_bytes, urljoin, urlsplit
 
-from lazyload.core.text import log, printable
+from lazyload.core.collector import with_collector
+from lazyload.core.text import log
 from lazyload.errors import RemoteError
 from lazyload.storage.parallel import sleep
 
@@ -151,7 +152,7 @@ def retry_delay(name: str, reply: Reply, attempts: int, was_reached: bool) -> fl
         )
     backoff = FIRST_DELAY_SECONDS * 2.0 ** (attempts - 1) * SystemRandom().uniform(0.5, 1)
     delay = max(asked, 0 if attempts == 1 and reply.is_success else backoff)
-    log.info("%s: %s; trying again in %.1f s", printable(name), printable(reply.summary), delay)
+    log.info("%s: %s; trying again in %.1f s", name, reply.summary, delay)
     return delay
 
 
@@ -170,6 +171,7 @@ def _asked_wait(reply: Reply) -> float:
         return 0
 
 
+@with_collector
 def with_retries(
     name: str,
     call: Callable[[], T],

@@ -7,6 +7,7 @@ import stat
 from contextlib import contextmanager, suppress
 from typing import Iterable, Iterator, Sequence
 
+from lazyload.core.collector import with_collector
 from lazyload.core.extension import native
 from lazyload.core.limits import KIB
 from lazyload.core.manifest import Extent, Source
@@ -76,6 +77,10 @@ class _LocalFile(OpenFile):
 
     def read_each(self, offsets: Sequence[int], nbytes: int) -> list[bytes]:
         self.expect(offsets, nbytes)
+        return self._pread_each(offsets, nbytes)
+
+    @with_collector
+    def _pread_each(self, offsets: Sequence[int], nbytes: int) -> list[bytes]:
         fd = self._fd
         with _reading(self._path):
             return [os.pread(fd, nbytes, offset) for offset in offsets]

@@ -6,6 +6,7 @@ import hashlib
 from bisect import bisect_right
 from typing import TYPE_CHECKING, Any, Sequence
 
+from lazyload.core.collector import with_collector
 from lazyload.core.extension import native
 from lazyload.core.limits import KIB
 from lazyload.errors import RemoteError
@@ -90,6 +91,7 @@ class RemoteFile:
             return [[max(self.nbytes - HEAD_BYTES, 0), self.nbytes]]
         return [[offset, max(end, offset + MIN_READ_BYTES)]]
 
+    @with_collector
     def _download(self, begin: int, end: int) -> bytes:
         return native.download(self.for_engine(), begin, end - begin, check_cancelled)
 

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any, Iterable, Iterator
 
+from lazyload.core.collector import with_collector
 from lazyload.errors import Denied, Missing, RemoteError, UsageError
 from lazyload.storage import http
 from lazyload.storage.http import Reply, Route, route_to, with_retries
@@ -45,6 +46,7 @@ class S3Storage(RemoteStorage):
             ca_file = self._session.get_config_variable("ca_bundle")
         super().__init__(url, path, root, ca_file)
 
+    @with_collector
     def route(self, path: str) -> Route:
         wanted = {"Bucket": self._bucket, "Key": self.inner(path)}
 
