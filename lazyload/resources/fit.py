@@ -21,6 +21,7 @@ class Need:
     nbytes: int
     free_bytes: int
     is_gpu: bool = False
+    cached_bytes: int = 0  # more that is free, but only to this rank
 
 
 def check_fit(source: str, needs_by_rank: Mapping[int, Iterable[Need]], advice: Advice) -> None:
@@ -32,7 +33,8 @@ def check_fit(source: str, needs_by_rank: Mapping[int, Iterable[Need]], advice: 
     for needs_of in pools.values():
         total = sum(need.nbytes for need in needs_of.values())
         first = max(needs_of.values(), key=lambda need: need.free_bytes)
-        if total <= first.free_bytes:
+        free_bytes = first.free_bytes + sum(need.cached_bytes for need in needs_of.values())
+        if total <= free_bytes:
             continue
         who = "the result needs"
         if len(needs_by_rank) > 1:
@@ -40,6 +42,6 @@ def check_fit(source: str, needs_by_rank: Mapping[int, Iterable[Need]], advice: 
         crowded = first.is_gpu and len(needs_of) > 1
         raise CheckpointError(
             f"{source} does not fit: {who} {size(total)} of {first.label}, and "
-            f"{size(first.free_bytes)} is free.\n{advice(first.free_bytes / total)}"
+            f"{size(free_bytes)} is free.\n{advice(free_bytes / total)}"
             + ("\nTo give each rank its own GPU, call torch.cuda.set_device." if crowded else "")
         )

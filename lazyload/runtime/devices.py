@@ -7,12 +7,12 @@ from typing import Callable
 
 import torch
 
+from lazyload.core.collector import with_collector
 from lazyload.core.dtypes import DTYPES, DType
 from lazyload.core.extension import native
 from lazyload.errors import CheckpointError, UsageError
 from lazyload.planning.requests import Plan
-from lazyload.planning.route import is_direct
-from lazyload.resources import allocator
+from lazyload.resources.allocator import GpuMemory, gpu_needs
 from lazyload.resources.fit import Need
 from lazyload.resources.memory import NO_LIMIT, host_name, host_pools
 
@@ -67,6 +67,7 @@ def drain_stream(device: torch.device) -> None:
         torch.cuda.current_stream(device).synchronize()
 
 
+@with_collector
 def await_stream(device: torch.device, idle: Callable[[], None]) -> None:
     """Polls, since nothing could stop a wait in the driver behind work that never ends."""
     while device.type == "cuda" and not torch.cuda.current_stream(device).query():
@@ -74,18 +75,23 @@ def await_stream(device: torch.device, idle: Callable[[], None]) -> None:
         time.sleep(STREAM_POLL_SECONDS)
 
 
-def gpu_free_bytes(device: torch.device) -> int:
-    """With what torch's allocator could give back. No limit where that can't be known."""
+def gpu_memory(device: torch.device) -> GpuMemory:
+    """No limit where it can't be known."""
     if torch.cuda.get_device_properties(device).is_integrated:
-        return NO_LIMIT  # its driver counts the page cache as used
+        return GpuMemory(NO_LIMIT)  # its driver counts the page cache as used
     try:
         stats = torch.cuda.memory_stats(device)
     except RuntimeError:  # a pluggable allocator keeps no statistics
-        return NO_LIMIT
+        return GpuMemory(NO_LIMIT)
     with torch.cuda.device(device):
         free_bytes, total_bytes = torch.cuda.mem_get_info()
     share = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)(device)
-    return allocator.free_bytes(stats, free_bytes, int(share * total_bytes))
+    return GpuMemory(
+        free_bytes,
+        stats.get("reserved_bytes.all.current", 0),
+        stats.get("allocated_bytes.all.current", 0),
+        int(share * total_bytes) if share < 1 else None,
+    )
 
 
 def memory_needs(plan: Plan) -> list[Need]:
@@ -96,11 +102,7 @@ def memory_needs(plan: Plan) -> list[Need]:
         if target:
             pool = f"{host_name()}/gpu-{native.gpu_uuid(target[0]).hex()}"
             label = f"GPU memory on cuda:{target[0]}"
-            is_staged = any(
-                to.device == name and not is_direct(t, to) for _, t, to in plan.requests
-            )
-            nbytes = allocator.reserved_bytes(sizes, has_scratch=is_staged)
-            needs.append(Need(pool, label, nbytes, gpu_free_bytes(device), is_gpu=True))
+            needs += gpu_needs(pool, label, sum(sizes), gpu_memory(device))
         elif device.type == "cpu" and any(sizes):
             needs += (Need(p.identity, p.label, sum(sizes), p.free_bytes) for p in host_pools())
     return needs

@@ -24,11 +24,11 @@ from support import (
     refused,
     save,
     save_glm,
+    torch_load,
     whole_glm,
 )
 
 import lazyload
-from lazyload.resources import allocator
 from lazyload.runtime import devices
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
@@ -213,11 +213,15 @@ def test_a_published_model_gives_transformers_own_outputs():
     assert torch.equal(model(tokens).prediction_logits, expected(tokens).prediction_logits)
 
 
-def test_the_fit_check_knows_what_the_allocator_takes():
-    sizes = [100, 1 << 20, (1 << 20) + 1, *[7 << 20] * 5, (10 << 20) + 1, 33 << 20, 5 << 20]
-    code = f"import torch; t = [torch.empty(n, dtype=torch.uint8, device=0) for n in {sizes}]"
-    reserved = python("-c", f"{code}; print(torch.cuda.memory_reserved())").stdout
-    assert int(reserved) == allocator.reserved_bytes(sizes, has_scratch=False)
+def test_a_load_fits_in_the_free_blocks_of_a_split_segment(path):
+    torch.cuda.empty_cache()
+    torch.empty(torch.cuda.mem_get_info()[0] - (64 << 20), dtype=torch.uint8, device="cuda")
+    holder = torch.empty(12 << 20, dtype=torch.uint8, device="cuda")  # splits that segment
+    try:
+        assert_same(lazyload.load_tp_checkpoint(path), torch_load(path))
+    finally:
+        del holder
+        torch.cuda.empty_cache()
 
 
 @needs_lazy_tensors

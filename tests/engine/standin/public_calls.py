@@ -43,7 +43,7 @@ STREAM = cuda.standin_create_stream(DEVICE)
 @pytest.fixture(autouse=True)
 def strict(monkeypatch):
     monkeypatch.setattr(devices, "cuda_target", lambda device: (DEVICE, STREAM))
-    monkeypatch.setattr(devices, "gpu_free_bytes", lambda device: 1 << 30)
+    monkeypatch.setattr(devices, "gpu_memory", lambda device: devices.GpuMemory(1 << 30))
     events = calls("cuDevicePrimaryCtxRetain")
     yield
     assert report() == ""
