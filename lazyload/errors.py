@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from lazyload.core.text import printable
+from lazyload.core.text import printable_lines
 
 
 class CheckpointError(RuntimeError):
     """A checkpoint can't be read, written or loaded as asked, or a peer rank failed."""
 
     def __init__(self, message: str) -> None:
-        super().__init__("\n".join(map(printable, message.split("\n"))))
+        super().__init__(printable_lines(message))
 
 
 class UsageError(CheckpointError, ValueError):

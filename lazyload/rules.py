@@ -117,5 +117,5 @@ def rule_from_json(value: Any) -> Rule:
     try:
         arguments = dict(value)
         return _KINDS[arguments.pop("kind")](**arguments)
-    except (KeyError, TypeError, ValueError) as error:
-        raise UsageError(f"{value!r:.200} is not a rule.") from error
+    except (KeyError, TypeError, ValueError):
+        raise UsageError(f"{value!r:.200} is not a rule.") from None

@@ -16,6 +16,7 @@ from lazyload.api.arguments import (
 )
 from lazyload.core.collector import collector_paused
 from lazyload.core.manifest import Shape
+from lazyload.core.text import printable
 from lazyload.formats.opaque import plain
 from lazyload.planning.catalog import Catalog
 from lazyload.planning.omissions import log_omissions
@@ -62,7 +63,7 @@ class Checkpoint:
     def __repr__(self) -> str:
         layout = self._catalog.layout
         passed = f", passed_over={self.passed_over}" if self.passed_over else ""
-        return (
+        return printable(
             f"Checkpoint({layout.name!r}, {layout.family!r}, world_size={self.world_size}{passed})"
         )
 

@@ -10,14 +10,42 @@ from typing import Iterable
 log = logging.getLogger("lazyload")
 
 MAX_LISTED = 12
-MAX_NAME_CHARACTERS = 200
+MAX_NAME_CHARACTERS = 200  # in a list
+MAX_WORD_CHARACTERS, MAX_LINE_CHARACTERS, MAX_MESSAGE_CHARACTERS = 500, 4_000, 12_000
+_LONG_WORD = re.compile(rf"(?<!\S)\S{{{MAX_WORD_CHARACTERS + 1},}}")
+
+
+def shortened(text: str, limit: int) -> str:
+    """Keeps both ends: a name's last part, or a message's next step."""
+    kept = (limit - len("[...]")) // 2
+    return text if len(text) <= limit else f"{text[:kept]}[...]{text[-kept:]}"
 
 
 def printable(text: str) -> str:
-    """Spells out whatever a terminal would act on."""
+    """One line of bounded length, with whatever a terminal would act on spelled out."""
+    text = _bounded(text)
     if text.isprintable():
         return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return _bounded("".join(char if char.isprintable() else ascii(char)[1:-1] for char in text))
+
+
+def printable_lines(text: str) -> str:
+    return shortened("\n".join(map(printable, text.split("\n"))), MAX_MESSAGE_CHARACTERS)
+
+
+def _bounded(line: str) -> str:
+    if len(line) <= MAX_WORD_CHARACTERS:
+        return line
+    short_words = _LONG_WORD.sub(lambda word: shortened(word[0], MAX_WORD_CHARACTERS), line)
+    return shortened(short_words, MAX_LINE_CHARACTERS)
+
+
+def _make_printable(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), ()
+    return True
+
+
+log.addFilter(_make_printable)
 
 
 def size(nbytes: float) -> str:
@@ -33,7 +61,9 @@ def counted(count: int, noun: str) -> str:
 
 def listing(items: Iterable[str]) -> str:
     items = list(items)
-    shown = ", ".join(printable(item[:MAX_NAME_CHARACTERS]) for item in items[:MAX_LISTED])
+    shown = ", ".join(
+        shortened(printable(item), MAX_NAME_CHARACTERS) for item in items[:MAX_LISTED]
+    )
     return f"{shown} and {len(items) - MAX_LISTED:,} more" if len(items) > MAX_LISTED else shown
 
 

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from lazyload.core.dtypes import DType
 from lazyload.core.manifest import Source
-from lazyload.core.text import log, printable
+from lazyload.core.text import log
 from lazyload.formats.payload import Shard
 from lazyload.layouts import glm, sat
 from lazyload.layouts.base import Layout, Query, positive
@@ -39,7 +39,7 @@ class SingleFile(Layout):
         if re.match(r"zero_pp_rank_\d+_mp_rank_\d+_model", posixpath.basename(source.name)):
             log.warning(
                 "%s holds only placeholders for ZeRO-3's weights. Pass its folder.",
-                printable(source.name),
+                source.name,
             )
 
     def read_shard(self, index: int) -> Shard:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import re
 
-from lazyload.core.text import listing, log, name_tensors, printable
+from lazyload.core.text import listing, log, name_tensors
 from lazyload.layouts.base import Layout
 from lazyload.layouts.huggingface.files import ADAPTER
 from lazyload.planning.catalog import Catalog
@@ -19,7 +19,7 @@ _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def log_omissions(catalog: Catalog, target: Target, records_rules: bool = False) -> None:
-    layout, source = catalog.layout, printable(catalog.name)
+    layout, source = catalog.layout, catalog.name
     if target.world_size not in (None, layout.lone_degree) and (layout.lone_degree or 1) > 1:
         log.warning(
             "%s is one rank of %d, and is loaded alone. To use them all, pass its folder.",
@@ -51,7 +51,7 @@ def log_omissions(catalog: Catalog, target: Target, records_rules: bool = False)
 
 def log_notes(layout: Layout) -> None:
     for note in layout.notes:
-        log.warning("%s: %s", printable(layout.name), printable(note))
+        log.warning("%s: %s", layout.name, note)
 
 
 def is_training_state(place: str) -> bool:
@@ -65,7 +65,7 @@ def _log_passed_over(layout: Layout) -> None:
         log.log(
             logging.INFO if routine else logging.WARNING,
             "%s: took the weights from %s, and passed over the tensors under %s. Choose with key.",
-            printable(layout.name),
+            layout.name,
             repr(shard.key) if shard.key else "the payload",
             listing(f"{place} ({count})" for place, count in shard.passed_over.items()),
         )
