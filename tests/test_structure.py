@@ -5,6 +5,7 @@ import inspect
 import pkgutil
 import re
 
+import pytest
 from support import ROOT, python
 
 import lazyload

@@ -5,8 +5,17 @@ from __future__ import annotations
 import operator
 import os
 import re
-from typing import Any, Iterable, Mapping, NamedTuple, Sequence, Union
+from typing import Any, Iterable, Mapping
 
+from lazyload.api.options import (
+    AnyPath,
+    Options,
+    Patterns,
+    Rules,
+    SourceOptions,
+    names_in,
+    values_of,
+)
 from lazyload.core.dtypes import DTYPES
 from lazyload.core.limits import KIB, MAX_RANKS, MAX_TENSOR_BYTES
 from lazyload.engine.engine import IO_MODES, ReadOptions
@@ -20,12 +29,7 @@ from lazyload.quantization import SCHEMES
 from lazyload.rules import Replicate, Rule, RuleIndex, Split
 from lazyload.storage import STORAGES, scheme_of, storage_for
 
-AnyPath = Union[str, "os.PathLike[str]"]
-Rules = Mapping[str, Union[Split, Replicate]]
-Patterns = Union[str, Sequence[str]]
-Rename = Mapping[str, str]
-
-BUFFER_SIZE, MIN_BUFFER_BYTES = "32MiB", 64 * KIB
+MIN_BUFFER_BYTES = 64 * KIB
 HUB_NAME = r"\w[\w-]*/\w[\w.-]*(?<!\.pt)(?<!\.pth)(?<!\.bin)(?<!\.safetensors)"
 CAST_NAMES = {
     **{name: name for name, dtype in DTYPES.items() if dtype.kind == "float"},
@@ -33,7 +37,8 @@ CAST_NAMES = {
 }
 
 
-def parse_target(world_size: int | None, dtype: object, quantize: str | None) -> Target:
+def parse_target(options: Options) -> Target:
+    world_size, dtype, quantize = values_of(options, "world_size", "dtype", "quantize")
     if world_size is not None and not 1 <= parse_integer("world_size", world_size) <= MAX_RANKS:
         raise UsageError(f"world_size must be from 1 to {MAX_RANKS}, not {world_size}.")
     if quantize is not None:
@@ -51,7 +56,8 @@ def parse_target(world_size: int | None, dtype: object, quantize: str | None) ->
     )
 
 
-def parse_reading(verify: bool, io: str, buffer_size: int | str) -> ReadOptions:
+def parse_reading(options: Options) -> ReadOptions:
+    verify, io, buffer_size = values_of(options, "verify", "io", "buffer_size")
     check_choice("io", io, IO_MODES)
     buffer_bytes = parse_size("buffer_size", buffer_size)
     if buffer_bytes < MIN_BUFFER_BYTES:
@@ -67,33 +73,26 @@ def parse_size(option: str, value: int | str) -> int:
     return int(float(match[1]) * unit)
 
 
-def check_turns(concurrency: int | None, timeout: float) -> None:
+def parse_turns(options: Options) -> tuple[int | None, float]:
+    concurrency, timeout = values_of(options, "concurrency", "timeout")
     if concurrency is not None and parse_integer("concurrency", concurrency) < 1:
         raise UsageError(f"concurrency must be at least 1, or None, not {concurrency}.")
     if not (isinstance(timeout, (int, float)) and timeout > 0):
         raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    return concurrency, timeout
 
 
-class Choice(NamedTuple):
-    """The options that say which tensors a path stands for."""
-
-    key: str | None = None
-    rules: Rules | None = None
-    include: Patterns | None = None
-    exclude: Patterns | None = None
-    rename: Rename | None = None
-    variant: str | None = None
-
-
-def open_catalog(path: AnyPath, options: Choice, probe_shard: int = 0) -> Catalog:
-    table, absolute = parse_rules(options.rules), parse_source(path)
-    include = None if options.include is None else parse_patterns("include", options.include)
+def open_catalog(path: AnyPath, options: Options, probe_shard: int = 0) -> Catalog:
+    key, rules, include, exclude, rename, variant = values_of(options, *names_in(SourceOptions))
+    table, absolute = parse_rules(rules), parse_source(path)
     selection = Selection(
-        include, parse_patterns("exclude", options.exclude or ()), parse_rename(options.rename)
+        None if include is None else parse_patterns("include", include),
+        parse_patterns("exclude", exclude or ()),
+        parse_rename(rename),
     )
-    if not (options.variant is None or re.fullmatch(r"[\w.-]+", str(options.variant))):
-        raise UsageError(f"variant must be a word such as 'fp16', not {options.variant!r}.")
-    layout = open_layout(absolute, Query(options.key, probe_shard, options.variant))
+    if not (variant is None or re.fullmatch(r"[\w.-]+", str(variant))):
+        raise UsageError(f"variant must be a word such as 'fp16', not {variant!r}.")
+    layout = open_layout(absolute, Query(key, probe_shard, variant))
     return Catalog(absolute, layout, table, selection)
 
 
@@ -105,7 +104,7 @@ def parse_patterns(option: str, value: Patterns) -> tuple[str, ...]:
     return tuple(map(str, patterns))
 
 
-def parse_rename(rename: Rename | None) -> tuple[tuple[re.Pattern[str], str], ...]:
+def parse_rename(rename: Mapping[str, str] | None) -> tuple[tuple[re.Pattern[str], str], ...]:
     if rename is None:
         return ()
     if not (isinstance(rename, Mapping) and all(isinstance(new, str) for new in rename.values())):

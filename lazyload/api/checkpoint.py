@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lazyload.api.arguments import (
-    AnyPath,
-    Choice,
-    Patterns,
-    Rename,
-    Rules,
-    open_catalog,
-    parse_integer,
-)
+from lazyload.api.arguments import open_catalog, parse_integer
+from lazyload.api.options import AnyPath, SourceOptions, takes
 from lazyload.core.collector import collector_paused
 from lazyload.core.manifest import Shape
 from lazyload.formats.opaque import plain
 from lazyload.planning.catalog import Catalog
 from lazyload.planning.omissions import log_omissions
 from lazyload.planning.specs import Target
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class TensorInfo(NamedTuple):
@@ -67,19 +63,14 @@ class Checkpoint:
         )
 
 
+@takes(SourceOptions)
 def open_checkpoint(
     path: AnyPath,
-    *,
-    key: str | None = None,
-    rules: Rules | None = None,
-    include: Patterns | None = None,
-    exclude: Patterns | None = None,
-    rename: Rename | None = None,
-    variant: str | None = None,
+    **options: Unpack[SourceOptions],
 ) -> Checkpoint:
     """Describes a checkpoint from its headers. Reads no tensor data, and imports no torch."""
     with collector_paused():
-        catalog = open_catalog(path, Choice(key, rules, include, exclude, rename, variant))
+        catalog = open_catalog(path, options)
         catalog.stored_names(catalog.layout.probe.tensors)  # raises now, and not at first use
         log_omissions(catalog, Target())
     return Checkpoint(catalog)

@@ -7,15 +7,9 @@ import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Callable, Iterator
+from typing import TYPE_CHECKING, Callable, Iterator
 
 from lazyload.api.arguments import (
-    BUFFER_SIZE,
-    AnyPath,
-    Choice,
-    Patterns,
-    Rename,
-    Rules,
     check_choice,
     check_local,
     open_catalog,
@@ -25,6 +19,7 @@ from lazyload.api.arguments import (
     parse_size,
     parse_target,
 )
+from lazyload.api.options import AnyPath, ConvertOptions, Options, takes
 from lazyload.conversion.destination import Destination
 from lazyload.conversion.form import Form
 from lazyload.conversion.outputs import WRITERS, Output
@@ -43,29 +38,21 @@ from lazyload.planning.catalog import Catalog
 from lazyload.planning.omissions import log_omissions
 from lazyload.storage.base import Folder
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 
 
+@takes(ConvertOptions)
 def convert(
     source: AnyPath,
     destination: AnyPath,
     *,
     format: str = "safetensors",
-    world_size: int | None = None,
-    dtype: object = None,
-    quantize: str | None = None,
-    key: str | None = None,
-    rules: Rules | None = None,
-    include: Patterns | None = None,
-    exclude: Patterns | None = None,
-    rename: Rename | None = None,
-    variant: str | None = None,
     max_shard_size: int | str | None = None,
     force: bool = False,
-    verify: bool = True,
-    io: str = "auto",
-    buffer_size: int | str = BUFFER_SIZE,
-    progress: bool | None = None,
+    **options: Unpack[ConvertOptions],
 ) -> list[Path]:
     """Streams a checkpoint into new files, and returns the weights files in rank order.
 
@@ -77,17 +64,16 @@ def convert(
         max_shard_size: Bytes, or text such as "5GB". Writes one rank with a Hugging Face index.
         force: Replace a checkpoint at the destination, once the new one is whole.
 
-    The other options are those of `load_tp_checkpoint`, but `dtype` spares what the model's folder
-    says to keep in float32. A folder's other files travel along, and a warning lists any that do
-    not.
+    `dtype` spares what the model's folder says to keep in float32. The folder's other files are
+    copied, and a warning lists any that are not.
 
     An interrupted conversion resumes when it
     is called again. Under torchrun the processes share the files, and each returns when all exist.
     """
     check_choice("format", format, tuple(WRITERS))
     check_local("The destination", destination)
-    reading = parse_reading(verify, io, buffer_size)
-    target = parse_target(world_size, dtype, quantize)
+    reading = parse_reading(options)
+    target, progress = parse_target(options), options.get("progress")
     max_shard_bytes = (
         None if max_shard_size is None else parse_size("max_shard_size", max_shard_size)
     )
@@ -96,8 +82,7 @@ def convert(
     process, processes = _place_in_job()
     form = Form(target, format, path.name if is_file else "", max_shard_bytes)
     with collector_paused():
-        choice = Choice(key, rules, include, exclude, rename, variant)
-        catalogs, pipeline = _open_models(source, choice, form)
+        catalogs, pipeline = _open_models(source, options, form)
         conversion = plan_conversion(catalogs, pipeline, form, path)
     # Ranks that are cut from one shard may each want a part of the same bytes.
     is_shared = any(c.degree(target) > c.layout.world_size for c in catalogs.values())
@@ -131,23 +116,23 @@ def convert(
 
 
 def _open_models(
-    source: AnyPath, choice: Choice, form: Form
+    source: AnyPath, options: Options, form: Form
 ) -> tuple[dict[str, Catalog], Folder | None]:
     """One model, or a pipeline's components and its folder."""
     try:
-        return {"": open_catalog(source, choice)}, None
+        return {"": open_catalog(source, options)}, None
     except SeveralModels as error:
         pipeline, components = error.folder, error.components
     is_plain = form.format == "safetensors" and not (form.file_name or form.target.scheme)
-    is_whole = (choice.key, choice.include) == (None, None)
-    is_whole = is_whole and not (choice.exclude or choice.rename or choice.rules)
+    is_whole = options.get("key") is None and options.get("include") is None
+    is_whole = is_whole and not any(map(options.get, ("exclude", "rename", "rules")))
     if not (is_plain and is_whole) or form.target.world_size not in (None, 1):
         raise UsageError(
             f"{pipeline.path} is a diffusers pipeline, which converts to a folder of safetensors, "
             "with --dtype, --variant and --max-shard-size. For anything else, pass the folder of "
             f"one of its components: {listing(components)}."
         )
-    layouts = open_components(pipeline, components, choice.variant)
+    layouts = open_components(pipeline, components, options.get("variant"))
     path, no_rules = parse_path(source), parse_rules(None)
     return {name: Catalog(path, layout, no_rules) for name, layout in layouts.items()}, pipeline
 

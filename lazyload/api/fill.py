@@ -4,19 +4,10 @@ from __future__ import annotations
 
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, Iterator
+from typing import TYPE_CHECKING, Iterator
 
-from lazyload.api.arguments import (
-    BUFFER_SIZE,
-    AnyPath,
-    Choice,
-    Patterns,
-    Rename,
-    Rules,
-    check_turns,
-    parse_reading,
-    parse_target,
-)
+from lazyload.api.arguments import parse_turns
+from lazyload.api.options import AnyPath, LoadOptions, takes
 from lazyload.api.rank import in_turn, open_rank
 from lazyload.core.collector import collector_paused
 from lazyload.engine.executor import Executor
@@ -26,31 +17,17 @@ from lazyload.planning.requests import plan_reads
 
 if TYPE_CHECKING:
     import torch
+    from typing_extensions import Unpack
 
 
+@takes(LoadOptions)
 def load_into(
     model: torch.nn.Module,
     path: AnyPath,
     rank: int | None = None,
     *,
     strict: bool = True,
-    world_size: int | None = None,
-    device: torch.device | str | int | None = None,
-    dtype: torch.dtype | str | None = None,
-    quantize: str | None = None,
-    key: str | None = None,
-    rules: Rules | None = None,
-    include: Patterns | None = None,
-    exclude: Patterns | None = None,
-    rename: Rename | None = None,
-    variant: str | None = None,
-    group: Any = None,
-    concurrency: int | None = 1,
-    timeout: float = 600,
-    verify: bool = True,
-    io: str = "auto",
-    buffer_size: int | str = BUFFER_SIZE,
-    progress: bool | None = None,
+    **options: Unpack[LoadOptions],
 ) -> LoadReport:
     """Fills a model's parameters and buffers, in place where it can.
 
@@ -61,8 +38,6 @@ def load_into(
 
     A module's own `_load_from_state_dict` and its load hooks run, on lazy tensors. What lies under
     such a module can be checked only then.
-
-    The other options are those of `load_tp_checkpoint`.
     """
     from lazyload.distributed.group import membership
     from lazyload.distributed.rendezvous import join_rendezvous
@@ -75,19 +50,15 @@ def load_into(
     from lazyload.runtime.compare import same_values
     from lazyload.runtime.sink import TensorSink
 
-    check_turns(concurrency, timeout)
-    member = membership(group)
+    concurrency, timeout = parse_turns(options)
+    member = membership(options.get("group"))
     with ExitStack() as afterwards, join_rendezvous(member, concurrency, timeout) as rendezvous:
         with collector_paused():
             hooks = find_hooks(model)
-            if hooks.has_dtensors and world_size is None and rank is None:
-                world_size = 1  # a DTensor is a part of the whole tensor
-            target, reading = (
-                parse_target(world_size, dtype, quantize),
-                parse_reading(verify, io, buffer_size),
-            )
-            choice = Choice(key, rules, include, exclude, rename, variant)
-            opened = open_rank(path, rank, target, choice, member, concurrency is not None)
+            if hooks.has_dtensors and options.get("world_size") is None and rank is None:
+                options["world_size"] = 1  # a DTensor is a part of the whole tensor
+            opened = open_rank(path, rank, options, member, concurrency is not None)
+            target, device = opened.target, options.get("device")
             place = None if device is None else devices.resolve_device(device)
             states = partial(opened.catalog.extra_states, opened.rank, target)
             match = match_model(
@@ -97,11 +68,11 @@ def load_into(
                 opened.specs,
                 states,
                 strict,
-                partial(same_values, reading),
+                partial(same_values, opened.reading),
             )
             wanted = model_requests(match, place, target.dtype)
             plan = plan_reads(wanted.requests, wanted.other_needs)
-        with in_turn(rendezvous, opened, plan, reading, progress) as turn:
+        with in_turn(rendezvous, opened, plan) as turn:
             afterwards.enter_context(_model_at_risk())
             if hooks.must_run:
                 from lazyload.model.through_hooks import load_through_hooks

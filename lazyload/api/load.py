@@ -3,19 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Iterator
+from typing import TYPE_CHECKING, Iterator
 
-from lazyload.api.arguments import (
-    BUFFER_SIZE,
-    AnyPath,
-    Choice,
-    Patterns,
-    Rename,
-    Rules,
-    check_turns,
-    parse_reading,
-    parse_target,
-)
+from lazyload.api.arguments import parse_turns
+from lazyload.api.options import AnyPath, IterOptions, LoadOptions, takes
 from lazyload.api.rank import in_turn, open_rank
 from lazyload.core.collector import collector_paused
 from lazyload.engine.executor import Executor
@@ -26,53 +17,21 @@ from lazyload.resources.fit import check_fit
 
 if TYPE_CHECKING:
     import torch
+    from typing_extensions import Unpack
 
 
+@takes(LoadOptions)
 @collector_paused()  # until its plan is freed, which the collector would otherwise walk
 def load_tp_checkpoint(
     path: AnyPath,
     rank: int | None = None,
-    *,
-    world_size: int | None = None,
-    device: torch.device | str | int | None = None,
-    dtype: torch.dtype | str | None = None,
-    quantize: str | None = None,
-    key: str | None = None,
-    rules: Rules | None = None,
-    include: Patterns | None = None,
-    exclude: Patterns | None = None,
-    rename: Rename | None = None,
-    variant: str | None = None,
-    group: Any = None,
-    concurrency: int | None = 1,
-    timeout: float = 600,
-    verify: bool = True,
-    io: str = "auto",
-    buffer_size: int | str = BUFFER_SIZE,
-    progress: bool | None = None,
+    **options: Unpack[LoadOptions],
 ) -> dict[str, torch.Tensor]:
     """Streams one tensor-parallel rank's weights to a device.
 
     Args:
         path: A checkpoint's root, a tag folder, one file, or a tar or its first part.
         rank: The tensor-parallel rank. By default, the group rank modulo `world_size`.
-        world_size: The degree to load for; by default the saved one. 1 merges.
-        device: By default the current CUDA device, else the CPU.
-        dtype: Casts floating-point tensors. An overflow is an error.
-        quantize: "int8" or "int4", in GLM-130B's format, for the linear layers.
-        key: Where the weights sit in the payload; "" for all of it.
-        rules: Glob patterns to `Split` or `Replicate`, ahead of the layout's own.
-        include: Glob patterns of the stored names to load. Each must match.
-        exclude: Glob patterns of the stored names to leave out.
-        rename: Regular expressions to their replacements, applied in order.
-        variant: As in transformers: "fp16" picks model.fp16.safetensors.
-        group: The process group that takes turns; by default the whole job.
-        concurrency: Ranks of one host that read at once. None: the call is not collective.
-        timeout: Seconds to wait for a rank that does not arrive, or makes no progress.
-        verify: Check the stored CRCs.
-        io: "auto", "mmap", "pread" or "direct".
-        buffer_size: The most memory that reads in flight may hold: bytes, or text such as "64MiB".
-        progress: Show progress on stderr. By default, when it is a terminal.
 
     Raises:
         CheckpointError: The checkpoint is at fault or does not fit, or another rank failed.
@@ -83,24 +42,19 @@ def load_tp_checkpoint(
     from lazyload.runtime.calculate import calculate
     from lazyload.runtime.sink import TensorSink
 
-    check_turns(concurrency, timeout)
-    member = membership(group)
+    concurrency, timeout = parse_turns(options)
+    member = membership(options.get("group"))
     with join_rendezvous(member, concurrency, timeout) as rendezvous:
-        target, reading = (
-            parse_target(world_size, dtype, quantize),
-            parse_reading(verify, io, buffer_size),
-        )
         opened = open_rank(
             path,
             rank,
-            target,
-            Choice(key, rules, include, exclude, rename, variant),
+            options,
             member,
             concurrency is not None,
         )
-        place, wanted = devices.resolve_device(device), distinct(opened.specs)
+        place, wanted = devices.resolve_device(options.get("device")), distinct(opened.specs)
         plan = plan_reads(places.request_new(wanted, place))
-        with in_turn(rendezvous, opened, plan, reading, progress) as turn, Executor(
+        with in_turn(rendezvous, opened, plan) as turn, Executor(
             plan.requests, *turn, calculate
         ) as executor:
             tensors = places.allocate(wanted, place)
@@ -111,31 +65,16 @@ def load_tp_checkpoint(
     return {name: by_name[spec.name] for name, spec in opened.specs.items()}
 
 
+@takes(IterOptions)
 def iter_tensors(
     path: AnyPath,
     rank: int | None = None,
-    *,
-    world_size: int | None = None,
-    device: torch.device | str | int | None = None,
-    dtype: torch.dtype | str | None = None,
-    quantize: str | None = None,
-    key: str | None = None,
-    rules: Rules | None = None,
-    include: Patterns | None = None,
-    exclude: Patterns | None = None,
-    rename: Rename | None = None,
-    variant: str | None = None,
-    verify: bool = True,
-    io: str = "auto",
-    buffer_size: int | str = BUFFER_SIZE,
-    progress: bool | None = None,
+    **options: Unpack[IterOptions],
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Yields (name, tensor) one at a time, and keeps none. It is never collective.
 
     A record's checksum is checked before its last tensor is yielded. Where many tensors are views
     of one storage, damage therefore shows only at the last of them.
-
-    The options are those of `load_tp_checkpoint`.
     """
     from lazyload.distributed.group import may_have_neighbours, membership
     from lazyload.runtime import devices, places
@@ -143,28 +82,23 @@ def iter_tensors(
     from lazyload.runtime.iterate import iterate
 
     with collector_paused():
-        target, reading = (
-            parse_target(world_size, dtype, quantize),
-            parse_reading(verify, io, buffer_size),
-        )
         opened = open_rank(
             path,
             rank,
-            target,
-            Choice(key, rules, include, exclude, rename, variant),
+            options,
             membership(None),
             collective=False,
         )
-        place, wanted = devices.resolve_device(device), distinct(opened.specs)
+        place, wanted = devices.resolve_device(options.get("device")), distinct(opened.specs)
         plan = plan_reads(places.request_new(wanted, place))
     at_once = replace(plan, allocations={str(place): [max(spec.nbytes for spec in wanted)]})
     needs = devices.memory_needs(at_once)
     check_fit(opened.catalog.name, {0: needs}, lambda _: "That is its largest tensor alone.")
 
     def stream() -> Iterator[tuple[str, torch.Tensor]]:
-        display = show_progress("loading", plan.read_bytes, progress)
-        options = replace(reading, is_shared=may_have_neighbours())
-        with display, Executor(plan.requests, options, display, calculate) as executor:
+        display = show_progress("loading", plan.read_bytes, opened.progress)
+        reading = replace(opened.reading, is_shared=may_have_neighbours())
+        with display, Executor(plan.requests, reading, display, calculate) as executor:
             yield from iterate(executor, opened.specs, plan, place)
 
     return stream()

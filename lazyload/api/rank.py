@@ -6,12 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Iterator
 
-from lazyload.api.arguments import (
-    AnyPath,
-    Choice,
-    open_catalog,
-    parse_integer,
-)
+from lazyload.api.arguments import open_catalog, parse_integer, parse_reading, parse_target
+from lazyload.api.options import AnyPath, Options
 from lazyload.core.expression import sources_of
 from lazyload.core.text import counted
 from lazyload.engine.engine import ReadOptions
@@ -36,6 +32,8 @@ class OpenRank:
     rank: int
     target: Target
     specs: TensorSpecs
+    reading: ReadOptions
+    progress: bool | None
 
     @property
     def settings(self) -> dict[str, object]:
@@ -63,19 +61,15 @@ class OpenRank:
 
 
 def open_rank(
-    path: AnyPath,
-    rank: int | None,
-    target: Target,
-    choice: Choice,
-    member: Member | None,
-    collective: bool,
+    path: AnyPath, rank: int | None, options: Options, member: Member | None, collective: bool
 ) -> OpenRank:
     from lazyload.runtime.memory import require_real_tensors
 
+    target, reading = parse_target(options), parse_reading(options)
     require_real_tensors()
     given = None if rank is None else parse_integer("rank", rank)
     index = member.index if member else 0
-    catalog = open_catalog(path, choice, index if given is None else given)
+    catalog = open_catalog(path, options, index if given is None else given)
     degree = catalog.degree(target)
     expects_all = not target.world_size and (collective or given is None)
     if member and expects_all and member.group_size < degree:
@@ -94,16 +88,12 @@ def open_rank(
     specs = catalog.specs(resolved, target)
     if index == 0 or not collective:
         log_omissions(catalog, target)
-    return OpenRank(catalog, resolved, target, specs)
+    return OpenRank(catalog, resolved, target, specs, reading, options.get("progress"))
 
 
 @contextmanager
 def in_turn(
-    rendezvous: Rendezvous | None,
-    opened: OpenRank,
-    plan: Plan,
-    reading: ReadOptions,
-    progress: bool | None,
+    rendezvous: Rendezvous | None, opened: OpenRank, plan: Plan
 ) -> Iterator[tuple[ReadOptions, Progress]]:
     """Starts once the plan is known to fit, and this rank may read."""
     from lazyload.distributed.group import may_have_neighbours, queue_name
@@ -118,8 +108,8 @@ def in_turn(
     summary = Summary(
         opened.catalog.name, queue_name(), plan.read_bytes, needs, opened.settings, hashes, versions
     )
-    with take_turn(rendezvous, summary, opened.advise, progress) as (display, is_shared):
+    with take_turn(rendezvous, summary, opened.advise, opened.progress) as (display, is_shared):
         reading = replace(
-            reading, is_shared=may_have_neighbours() if is_shared is None else is_shared
+            opened.reading, is_shared=may_have_neighbours() if is_shared is None else is_shared
         )
         yield reading, display

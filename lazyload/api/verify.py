@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Iterator
 
-from lazyload.api.arguments import AnyPath, parse_path
+from lazyload.api.arguments import parse_path
+from lazyload.api.options import AnyPath
 from lazyload.core.dtypes import UINT8
 from lazyload.core.expression import views_of
 from lazyload.core.manifest import Record, Stored

@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 from typing import Any, Sequence
 
-from lazyload.api.arguments import CAST_NAMES, Choice, Rules, check_local, parse_path
+from lazyload.api.arguments import CAST_NAMES, check_local, parse_path
+from lazyload.api.options import OPTIONS, Rules, SourceOptions, names_in
 from lazyload.core.text import printable
 from lazyload.errors import CheckpointError, UsageError
 from lazyload.formats.side_files import read_json
@@ -16,51 +17,40 @@ from lazyload.storage.local import LOCAL
 RULES_FORM = '{"*.up.weight": {"axis": 0, "parts": [1, 1]}, "*.norm.*": "replicate"}'
 
 
-def add_key(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--key", help="where the weights sit in the payload; '' for all of it")
+# How each option is spelled as a flag, where it is more than `--name VALUE`.
+_FLAGS: dict[str, dict[str, Any]] = {
+    "world_size": {"type": int, "metavar": "N"},
+    "dtype": {"choices": CAST_NAMES, "metavar": "D"},
+    "quantize": {"choices": SCHEMES},
+    "rules": {"metavar": "FILE", "help": f"split rules, as JSON: {RULES_FORM}"},
+    "include": {"action": "append", "metavar": "GLOB"},
+    "exclude": {"action": "append", "metavar": "GLOB"},
+    "rename": {"action": "append", "nargs": 2, "metavar": ("REGEX", "NEW")},
+    "buffer_size": {"metavar": "SIZE"},
+    "verify": {"action": "store_false", "help": "ignore checksums"},
+    "progress": {"action": "store_false", "help": "show no progress"},
+}
+WEIGHTS_OPTIONS = ("world_size", "dtype", "quantize", *names_in(SourceOptions))
 
 
-def add_target(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--world-size", type=int, metavar="N", help="reshard to N ranks; 1 merges")
-    parser.add_argument(
-        "--dtype",
-        choices=CAST_NAMES,
-        metavar="D",
-        help="cast to float16, bfloat16, float32 or float64",
-    )
-    parser.add_argument("--quantize", choices=SCHEMES, help="quantize the linear layers")
-    add_key(parser)
-    parser.add_argument("--rules", metavar="FILE", help=f"split rules, as JSON: {RULES_FORM}")
-    add_choice(parser)
+def add_options(parser: argparse.ArgumentParser, *names: str) -> None:
+    for name in names:
+        (default, meaning), settings = OPTIONS[name], _FLAGS.get(name, {})
+        action = settings.get("action")
+        flag = f"--{'no-' if action == 'store_false' else ''}{name.replace('_', '-')}"
+        if action == "append":
+            meaning += "; may be repeated"
+        elif default:
+            meaning += f"; default: {default}"
+        parser.add_argument(flag, dest=name, default=default, **{"help": meaning, **settings})
 
 
-def add_choice(parser: argparse.ArgumentParser) -> None:
-    each: dict[str, Any] = {"action": "append", "metavar": "GLOB"}
-    parser.add_argument("--include", help="take only these stored names; may be repeated", **each)
-    parser.add_argument("--exclude", help="leave these out; may be repeated", **each)
-    parser.add_argument(
-        "--rename",
-        nargs=2,
-        action="append",
-        metavar=("REGEX", "NEW"),
-        help="applied in order; may be repeated",
-    )
-    parser.add_argument("--variant", help="such as fp16, for model.fp16.safetensors")
-
-
-def read_choice(options: argparse.Namespace) -> Choice:
-    rules, rename = read_rules(options.rules), dict(options.rename or ())
-    return Choice(options.key, rules, options.include, options.exclude, rename, options.variant)
-
-
-def add_progress(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--no-progress",
-        dest="progress",
-        action="store_false",
-        default=None,
-        help="show no progress",
-    )
+def read_options(flags: argparse.Namespace) -> dict[str, Any]:
+    """Those that `add_options` added, as the calls take them."""
+    options = {name: value for name, value in vars(flags).items() if name in OPTIONS}
+    if "rules" in options:
+        options.update(rules=read_rules(flags.rules), rename=dict(flags.rename or ()))
+    return options
 
 
 def read_rules(path: str | None) -> Rules | None:

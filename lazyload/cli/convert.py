@@ -3,7 +3,6 @@ from __future__ import annotations
 import argparse
 import os
 
-from lazyload.api.arguments import BUFFER_SIZE
 from lazyload.api.convert import convert
 from lazyload.cli import common
 from lazyload.conversion.outputs import WRITERS
@@ -22,7 +21,7 @@ If it is interrupted, run the same command again: it keeps the finished files.""
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="SOURCE", help="a checkpoint's folder, file or tar")
     parser.add_argument("dest", metavar="DEST", help="a .safetensors file, or a folder")
-    common.add_target(parser)
+    common.add_options(parser, *common.WEIGHTS_OPTIONS)
     parser.add_argument(
         "--format", choices=WRITERS, default="safetensors", help="default: %(default)s"
     )
@@ -30,14 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-shard-size", metavar="SIZE", help="cut one rank into files, with an index"
     )
     parser.add_argument("--force", action="store_true", help="replace a checkpoint at DEST")
-    parser.add_argument("--no-verify", dest="verify", action="store_false", help="ignore checksums")
-    parser.add_argument(
-        "--buffer-size",
-        metavar="SIZE",
-        default=BUFFER_SIZE,
-        help="for reads in flight; default: %(default)s",
-    )
-    common.add_progress(parser)
+    common.add_options(parser, "verify", "buffer_size", "progress")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -45,15 +37,9 @@ def run(options: argparse.Namespace) -> int:
         options.source,
         options.dest,
         format=options.format,
-        world_size=options.world_size,
-        dtype=options.dtype,
-        quantize=options.quantize,
-        **common.read_choice(options)._asdict(),
         max_shard_size=options.max_shard_size,
         force=options.force,
-        verify=options.verify,
-        buffer_size=options.buffer_size,
-        progress=options.progress,
+        **common.read_options(options),
     )
     if os.environ.get("RANK", "0") == "0":
         common.print_table([(str(path), size(path.stat().st_size)) for path in paths], "<>")

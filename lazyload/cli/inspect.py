@@ -23,14 +23,14 @@ EXAMPLES = """\
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="a checkpoint's folder, file or tar")
-    common.add_target(parser)
+    common.add_options(parser, *common.WEIGHTS_OPTIONS)
     parser.add_argument("--json", action="store_true", help="print JSON, with every tensor")
 
 
 def run(options: argparse.Namespace) -> int:
-    target = parse_target(options.world_size, options.dtype, options.quantize)
+    target = parse_target(vars(options))
     with collector_paused():
-        catalog = open_catalog(options.path, common.read_choice(options))
+        catalog = open_catalog(options.path, common.read_options(options))
         log_notes(catalog.layout)
         report = _describe(catalog)
         if target != Target():

@@ -16,8 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "path", metavar="PATH", help="a checkpoint's folder, file or tar, or its URL"
     )
-    common.add_key(parser)
-    common.add_progress(parser)
+    common.add_options(parser, "key", "progress")
 
 
 def run(options: argparse.Namespace) -> int:
