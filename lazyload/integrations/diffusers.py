@@ -9,14 +9,14 @@ from typing import Any, Iterator
 import diffusers
 from diffusers.models import modeling_utils
 
-from lazyload.integrations.seams import Seam, require_parameters, require_version
+from lazyload.integrations.patches import Patch, require_parameters, require_version
 from lazyload.integrations.weights import Weights
 from lazyload.lazy.state_dict import materialize_model
 from lazyload.lazy.tensor import AssigningData
 
 LOWEST, BELOW, TESTED = "0.36", "1", "0.43"
-_LOAD_MODEL = Seam(modeling_utils.ModelMixin, "_load_pretrained_model")
-_LOAD_FILE = Seam(modeling_utils, "load_state_dict")
+_LOAD_MODEL = Patch(modeling_utils.ModelMixin, "_load_pretrained_model")
+_LOAD_FILE = Patch(modeling_utils, "load_state_dict")
 
 
 @contextmanager
@@ -24,7 +24,7 @@ def streaming(weights: Weights) -> Iterator[None]:
     require_version(diffusers, LOWEST, BELOW)
     load = getattr(modeling_utils.ModelMixin, "_load_pretrained_model", None)
     require_parameters(diffusers, TESTED, load, ("model", "state_dict", "resolved_model_file"))
-    with _LOAD_MODEL.replaced(partial(_load_model, weights)), _LOAD_FILE.replaced(
+    with _LOAD_MODEL.applied(partial(_load_model, weights)), _LOAD_FILE.applied(
         partial(_load_file, weights)
     ):
         yield

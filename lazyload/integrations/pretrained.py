@@ -13,7 +13,7 @@ from typing import Any
 from lazyload.api.arguments import BUFFER_SIZE, AnyPath, parse_reading
 from lazyload.api.lazy import require_lazy_tensors
 from lazyload.errors import UsageError
-from lazyload.integrations.outline import remote_folder, write_outline
+from lazyload.integrations.stub_snapshot import remote_folder, write_stub_snapshot
 from lazyload.integrations.weights import Weights
 from lazyload.storage import scheme_of
 
@@ -46,14 +46,14 @@ def from_pretrained(
         if remote is None:
             return cls.from_pretrained(path, *args, **kwargs)
         root = stack.enter_context(tempfile.TemporaryDirectory(prefix="lazyload-"))
-        weights.remote = write_outline(remote, kwargs.get("subfolder") or "", Path(root))
+        weights.remote = write_stub_snapshot(remote, kwargs.get("subfolder") or "", Path(root))
         result = cls.from_pretrained(root, *args, **kwargs)
     _rename_source(result, root, str(remote.path if scheme_of(os.fsdecode(path)) else path))
     return result
 
 
 def _rename_source(result: Any, root: str, name: str) -> None:
-    """A model records where it came from, and the outline is gone by now."""
+    """A model records where it came from, and the stub snapshot is gone by now."""
     first = result[0] if isinstance(result, tuple) else result
     parts = [first, *getattr(first, "components", {}).values()]
     for part in parts:

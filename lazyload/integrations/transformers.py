@@ -9,13 +9,13 @@ from typing import Any, Iterator
 import transformers
 from transformers import modeling_utils
 
-from lazyload.integrations.seams import Seam, require_parameters, require_version
+from lazyload.integrations.patches import Patch, require_parameters, require_version
 from lazyload.integrations.weights import Weights
 from lazyload.lazy.state_dict import materialize_model
 
 LOWEST, BELOW, TESTED = "5.1", "6", "5.27"
-_LOAD_MODEL = Seam(modeling_utils.PreTrainedModel, "_load_pretrained_model")
-_LOAD_FILE = Seam(modeling_utils, "load_state_dict")
+_LOAD_MODEL = Patch(modeling_utils.PreTrainedModel, "_load_pretrained_model")
+_LOAD_FILE = Patch(modeling_utils, "load_state_dict")
 
 
 @contextmanager
@@ -25,7 +25,7 @@ def streaming(weights: Weights) -> Iterator[None]:
     require_parameters(
         transformers, TESTED, load, ("model", "state_dict", "checkpoint_files", "load_config")
     )
-    with _LOAD_MODEL.replaced(partial(_load_model, weights)), _LOAD_FILE.replaced(
+    with _LOAD_MODEL.applied(partial(_load_model, weights)), _LOAD_FILE.applied(
         partial(_load_file, weights)
     ):
         yield

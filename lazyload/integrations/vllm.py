@@ -14,7 +14,7 @@ from lazyload.api.arguments import BUFFER_SIZE, parse_reading
 from lazyload.api.lazy import lazy_state_dict
 from lazyload.core.text import listing
 from lazyload.errors import UsageError
-from lazyload.integrations.seams import require_parameters, require_version
+from lazyload.integrations.patches import require_parameters, require_version
 from lazyload.integrations.weights import Weights
 
 LOWEST, BELOW, TESTED = "0.35", "1", "0.35"

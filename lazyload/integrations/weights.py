@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 class Weights:
     reading: ReadOptions
     progress: bool | None
-    remote: Mapping[str, tuple[Folder, str]] = field(default_factory=dict)  # by their placeholders
+    remote: Mapping[str, tuple[Folder, str]] = field(default_factory=dict)  # by their stubs
     _warned: set[str] = field(default_factory=set)
 
     def open(self, files: Iterable[str], progress: bool = True) -> LazyStateDict:

@@ -164,13 +164,13 @@ def test_tensor_parallelism(llama, tmp_path):
     assert [outcome.error for outcome in outcomes] == ["", ""]
 
 
-def seams():
+def patched_functions():
     utils = transformers.modeling_utils
     return utils.load_state_dict, vars(utils.PreTrainedModel)["_load_pretrained_model"]
 
 
 def test_nothing_stays_patched_after_calls_that_overlap_or_fail(llama, tmp_path):
-    before, state = seams(), load_file(llama / "model.safetensors")
+    before, state = patched_functions(), load_file(llama / "model.safetensors")
     (tmp_path / "config.json").write_bytes((llama / "config.json").read_bytes())
     torch.save(state, tmp_path / "pytorch_model.bin")
     flip_byte_of(tmp_path / "pytorch_model.bin", state["model.norm.weight"])
@@ -184,7 +184,7 @@ def test_nothing_stays_patched_after_calls_that_overlap_or_fail(llama, tmp_path)
 
     with refused("model.norm.weight.* fails its CRC"):
         lazyload.from_pretrained(Meanwhile, tmp_path)
-    assert seams() == before
+    assert patched_functions() == before
 
 
 def test_what_cannot_be_served_is_named(llama, monkeypatch):

@@ -1,6 +1,6 @@
-"""A remote model as a local folder in which a framework can choose its files.
+"""A stub snapshot: a local folder in which a framework can choose the files of a remote model.
 
-Configs and tokenizers are copied there. Each weights file is only an empty placeholder.
+Configs and tokenizers are copied there. Each weights file is only an empty stub.
 """
 
 from __future__ import annotations
@@ -54,8 +54,10 @@ def remote_folder(path: str, options: Mapping[str, Any]) -> Folder | None:
     return None if is_quantized else folder
 
 
-def write_outline(folder: Folder, subfolder: str, root: Path) -> dict[str, tuple[Folder, str]]:
-    """Gives the file that each placeholder stands for."""
+def write_stub_snapshot(
+    folder: Folder, subfolder: str, root: Path
+) -> dict[str, tuple[Folder, str]]:
+    """Gives the file that each stub stands for."""
     for step in filter(None, subfolder.split("/")):
         inner = folder.subfolder(step) if step != ".." else None
         if inner is None:
@@ -64,7 +66,7 @@ def write_outline(folder: Folder, subfolder: str, root: Path) -> dict[str, tuple
     root.mkdir(parents=True, exist_ok=True)
     is_pipeline = folder.has("model_index.json")
     parts = [name for name in folder.names if is_pipeline and _is_plain(name)]
-    placeholders = {}
+    stubs = {}
     for each, place in [(folder, root), *((folder.subfolder(n), root / n) for n in parts)]:
         if each is None:
             continue
@@ -74,8 +76,8 @@ def write_outline(folder: Folder, subfolder: str, root: Path) -> dict[str, tuple
         for name in names:
             if name.endswith(WEIGHTS):
                 (place / name).touch()
-                placeholders[str(place / name)] = each, name
-    return placeholders
+                stubs[str(place / name)] = each, name
+    return stubs
 
 
 def _is_downloaded(name: str, revision: str) -> bool:

@@ -1,4 +1,4 @@
-"""Where a framework's loading code is entered, for the length of one call."""
+"""Replaces functions of other libraries for a while."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def require_version(framework: ModuleType, lowest: str, below: str) -> None:
 def require_parameters(
     framework: ModuleType, tested: str, function: Any, names: Sequence[str]
 ) -> None:
-    """The seams are private, so a later release may move them."""
+    """The patched functions are private, so a later release may move them."""
     if function is None or not inspect.signature(function).parameters.keys() >= set(names):
         name = framework.__name__
         raise UsageError(
@@ -40,26 +40,26 @@ def require_parameters(
         )
 
 
-class Seam:
+class Patch:
     """An attribute that is replaced while any call needs it. Other threads get the original."""
 
     def __init__(self, owner: Any, name: str) -> None:
         self._owner, self._name, self._users = owner, name, 0
-        self._stand_in: ContextVar[Callable[..., Any] | None] = ContextVar(name, default=None)
+        self._replacement: ContextVar[Callable[..., Any] | None] = ContextVar(name, default=None)
 
     @contextmanager
-    def replaced(self, stand_in: Callable[..., Any]) -> Iterator[None]:
-        """`stand_in` is given the original function, and its arguments by name."""
+    def applied(self, replacement: Callable[..., Any]) -> Iterator[None]:
+        """`replacement` is given the original function, and its arguments by name."""
         with _lock:
             if not self._users:
                 self._original = vars(self._owner)[self._name]
                 setattr(self._owner, self._name, self._wrap(self._original))
             self._users += 1
-        token = self._stand_in.set(stand_in)
+        token = self._replacement.set(replacement)
         try:
             yield
         finally:
-            self._stand_in.reset(token)
+            self._replacement.reset(token)
             with _lock:
                 self._users -= 1
                 if not self._users:
@@ -71,9 +71,11 @@ class Seam:
 
         @wraps(function)
         def either(*args: Any, **kwargs: Any) -> Any:
-            stand_in = self._stand_in.get()
-            if stand_in is None:
+            replacement = self._replacement.get()
+            if replacement is None:
                 return function(*args, **kwargs)
-            return stand_in(function, inspect.signature(function).bind(*args, **kwargs).arguments)
+            return replacement(
+                function, inspect.signature(function).bind(*args, **kwargs).arguments
+            )
 
         return type(original)(either) if is_method else either
