@@ -3,63 +3,56 @@
 from __future__ import annotations
 
 import inspect
-import re
 import threading
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import wraps
-from types import ModuleType
-from typing import Any, Callable, Iterator, Sequence
+from functools import partial, wraps
+from typing import Any, Callable, Iterator
 
-from lazyload.errors import UsageError
+Replacement = Callable[..., Any]  # takes the original function, and then the call's arguments
 
 _lock = threading.Lock()
-
-
-def require_version(framework: ModuleType, lowest: str, below: str) -> None:
-    def numbers(version: str) -> list[int]:
-        return [int(number) for number in re.findall(r"\d+", version)[:2]]
-
-    if not numbers(lowest) <= numbers(framework.__version__) < numbers(below):
-        name = framework.__name__
-        raise UsageError(
-            f"lazyload serves {name} from {lowest} to before {below}, and this is "
-            f"{framework.__version__}. Run `pip install '{name}>={lowest},<{below}'`."
-        )
-
-
-def require_parameters(
-    framework: ModuleType, tested: str, function: Any, names: Sequence[str]
-) -> None:
-    """The patched functions are private, so a later release may move them."""
-    if function is None or not inspect.signature(function).parameters.keys() >= set(names):
-        name = framework.__name__
-        raise UsageError(
-            f"{name} {framework.__version__} loads weights in a way that lazyload does not know. "
-            f"Upgrade lazyload, or run `pip install '{name}=={tested}.*'`."
-        )
+_is_suspended = ContextVar("is_suspended", default=False)
 
 
 class Patch:
-    """An attribute that is replaced while any call needs it. Other threads get the original."""
+    """A function or method that is replaced while any block needs it. The innermost block wins."""
 
     def __init__(self, owner: Any, name: str) -> None:
         self._owner, self._name, self._users = owner, name, 0
-        self._replacement: ContextVar[Callable[..., Any] | None] = ContextVar(name, default=None)
+        self._in_thread: ContextVar[Replacement | None] = ContextVar(name, default=None)
+        self._in_process: list[Replacement] = []
 
     @contextmanager
-    def applied(self, replacement: Callable[..., Any]) -> Iterator[None]:
-        """`replacement` is given the original function, and its arguments by name."""
+    def applied(self, replacement: Replacement) -> Iterator[None]:
+        """For the calling thread alone."""
+        token = self._in_thread.set(replacement)
+        try:
+            with self._installed():
+                yield
+        finally:
+            self._in_thread.reset(token)
+
+    @contextmanager
+    def applied_everywhere(self, replacement: Replacement) -> Iterator[None]:
+        """For every thread that has no replacement of its own."""
+        self._in_process.append(replacement)
+        try:
+            with self._installed():
+                yield
+        finally:
+            self._in_process.remove(replacement)
+
+    @contextmanager
+    def _installed(self) -> Iterator[None]:
         with _lock:
             if not self._users:
-                self._original = vars(self._owner)[self._name]
+                self._original = inspect.getattr_static(self._owner, self._name)
                 setattr(self._owner, self._name, self._wrap(self._original))
             self._users += 1
-        token = self._replacement.set(replacement)
         try:
             yield
         finally:
-            self._replacement.reset(token)
             with _lock:
                 self._users -= 1
                 if not self._users:
@@ -71,11 +64,38 @@ class Patch:
 
         @wraps(function)
         def either(*args: Any, **kwargs: Any) -> Any:
-            replacement = self._replacement.get()
-            if replacement is None:
+            replacement = self._in_thread.get() or next(reversed(self._in_process), None)
+            if replacement is None or _is_suspended.get():
                 return function(*args, **kwargs)
-            return replacement(
-                function, inspect.signature(function).bind(*args, **kwargs).arguments
-            )
+            return replacement(function, *args, **kwargs)
 
         return type(original)(either) if is_method else either
+
+
+@contextmanager
+def unpatched() -> Iterator[None]:
+    """The calling thread gets every original function."""
+    token = _is_suspended.set(True)
+    try:
+        yield
+    finally:
+        _is_suspended.reset(token)
+
+
+def by_name(replacement: Replacement, *leading: Any) -> Replacement:
+    """Calls `replacement(*leading, call, given)`, where `given` has all the arguments by name.
+
+    `call(**changes)` runs the original function, with those of its arguments changed.
+    """
+
+    def bind(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        bound = inspect.signature(function).bind(*args, **kwargs)
+        bound.apply_defaults()
+        return replacement(*leading, partial(_call, function, bound), bound.arguments)
+
+    return bind
+
+
+def _call(function: Any, bound: inspect.BoundArguments, /, **changes: Any) -> Any:
+    bound.arguments.update(changes)
+    return function(*bound.args, **bound.kwargs)

@@ -54,19 +54,25 @@ def from_pretrained(
 
 def _rename_source(result: Any, root: str, name: str) -> None:
     """A model records where it came from, and the stub snapshot is gone by now."""
+
+    def is_stale(text: object) -> bool:
+        return str(text).startswith(root)
+
+    def renamed(text: object) -> str:
+        return name + str(text)[len(root) :]
+
     first = result[0] if isinstance(result, tuple) else result
     parts = [first, *getattr(first, "components", {}).values()]
     for part in parts:
         for holder in part.modules() if hasattr(part, "modules") else [part]:
             config = getattr(holder, "config", None)
-            old = str(getattr(config, "_name_or_path", ""))
-            if old.startswith(root) and hasattr(holder, "register_to_config"):
-                holder.register_to_config(_name_or_path=name + old[len(root) :])
-            elif config is not None and old.startswith(root):
-                config._name_or_path = name + old[len(root) :]
-            old = str(getattr(holder, "__dict__", {}).get("name_or_path", ""))
-            if old.startswith(root):
-                holder.name_or_path = name + old[len(root) :]
+            if hasattr(holder, "register_to_config"):
+                stale = {key: text for key, text in holder.config.items() if is_stale(text)}
+                holder.register_to_config(**{key: renamed(text) for key, text in stale.items()})
+            elif config is not None and is_stale(getattr(config, "name_or_path", None)):
+                config.name_or_path = renamed(config.name_or_path)
+            if is_stale(getattr(holder, "__dict__", {}).get("name_or_path")):
+                holder.name_or_path = renamed(holder.name_or_path)
 
 
 def _frameworks_of(cls: Any) -> list[str]:

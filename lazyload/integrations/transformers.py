@@ -3,38 +3,41 @@
 from __future__ import annotations
 
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, Iterator
 
-import transformers
 from transformers import modeling_utils
 
-from lazyload.integrations.patches import Patch, require_parameters, require_version
+from lazyload.integrations.patches import Patch, by_name
+from lazyload.integrations.private_api import PrivateApi, require
 from lazyload.integrations.weights import Weights
 from lazyload.lazy.state_dict import materialize_model
 
-LOWEST, BELOW, TESTED = "5.1", "6", "5.27"
+_NAMES = {
+    "transformers.modeling_utils:PreTrainedModel._load_pretrained_model": (
+        "model", "state_dict", "checkpoint_files", "load_config",
+    ),
+    "transformers.modeling_utils:LoadStateDictConfig": ("hf_quantizer", "device_map"),
+    "transformers.modeling_utils:load_state_dict": ("checkpoint_file", "map_location"),
+    "transformers.modeling_utils:is_deepspeed_zero3_enabled": (),
+}  # fmt: skip
+_API = PrivateApi("5.1", "6", "5.27", _NAMES)
 _LOAD_MODEL = Patch(modeling_utils.PreTrainedModel, "_load_pretrained_model")
 _LOAD_FILE = Patch(modeling_utils, "load_state_dict")
 
 
 @contextmanager
 def streaming(weights: Weights) -> Iterator[None]:
-    require_version(transformers, LOWEST, BELOW)
-    load = getattr(modeling_utils.PreTrainedModel, "_load_pretrained_model", None)
-    require_parameters(
-        transformers, TESTED, load, ("model", "state_dict", "checkpoint_files", "load_config")
-    )
-    with _LOAD_MODEL.applied(partial(_load_model, weights)), _LOAD_FILE.applied(
-        partial(_load_file, weights)
+    require("transformers", _API)
+    with _LOAD_MODEL.applied(by_name(_load_model, weights)), _LOAD_FILE.applied(
+        by_name(_load_file, weights)
     ):
         yield
 
 
 def _load_file(weights: Weights, load: Any, given: dict[str, Any]) -> Any:
     """It looks into the first file for a dtype, where the config has none."""
-    if given.get("map_location") != "meta" or modeling_utils.is_deepspeed_zero3_enabled():
-        return load(**given)
+    if given["map_location"] != "meta" or modeling_utils.is_deepspeed_zero3_enabled():
+        return load()
     return weights.open([given["checkpoint_file"]], progress=False)
 
 
@@ -43,11 +46,11 @@ def _load_model(weights: Weights, load: Any, given: dict[str, Any]) -> Any:
     if obstacle:
         weights.warn_of(obstacle)
     if given["state_dict"] is not None or not files or (obstacle and not weights.are_remote(files)):
-        return load(**given)
+        return load()
     if obstacle:
-        return load(**{**given, "state_dict": weights.read_whole(files), "checkpoint_files": None})
+        return load(state_dict=weights.read_whole(files), checkpoint_files=None)
     with weights.open(files) as lazies:
-        outcome = load(**{**given, "state_dict": lazies})
+        outcome = load(state_dict=lazies)
         materialize_model(given["model"])
     return outcome
 

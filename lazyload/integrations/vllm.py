@@ -6,23 +6,35 @@ import copy
 import time
 from typing import Any, Iterator
 
-import vllm
-from vllm.config import get_current_vllm_config_or_none
+import vllm.config
 from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
 
 from lazyload.api.arguments import BUFFER_SIZE, parse_reading
 from lazyload.api.lazy import lazy_state_dict
 from lazyload.core.text import listing
 from lazyload.errors import UsageError
-from lazyload.integrations.patches import require_parameters, require_version
+from lazyload.integrations.private_api import PrivateApi, require
 from lazyload.integrations.weights import Weights
 
-LOWEST, BELOW, TESTED = "0.35", "1", "0.35"
 READING = {"verify": True, "io": "auto", "buffer_size": BUFFER_SIZE}
 FOR_PATH = ("key", "include", "exclude", "rename", "variant")
 FOR_VLLM = ("enable_weights_track",)
 OPTIONS = (*READING, "progress", "path", *FOR_PATH, *FOR_VLLM)
 _FINDING = ("subfolder", "revision", "fall_back_to_pt", "allow_patterns_overrides")
+_DEFAULT = "vllm.model_executor.model_loader:DefaultModelLoader"
+_NAMES = {
+    f"{_DEFAULT}._get_weights_iterator": ("source",),
+    f"{_DEFAULT}._prepare_weights": _FINDING,
+    f"{_DEFAULT}.Source": ("model_or_path", "prefix", *_FINDING),
+    f"{_DEFAULT}.counter_before_loading_weights": (),
+    f"{_DEFAULT}.load_weights": ("model", "model_config"),
+    "vllm.config:get_current_vllm_config_or_none": (),
+    "vllm.config:LoadConfig": (
+        "load_format", "model_loader_extra_config", "safetensors_load_strategy",
+    ),
+    "vllm.config:SpeculativeConfig": ("target_model_config",),
+}  # fmt: skip
+_API = PrivateApi("0.35", "1", "0.35", _NAMES)
 
 
 def register() -> None:
@@ -33,8 +45,7 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
     """vLLM's own loader chooses the files, and its models take their slices."""
 
     def __init__(self, load_config: Any) -> None:
-        require_version(vllm, LOWEST, BELOW)
-        require_parameters(vllm, TESTED, getattr(self, "_prepare_weights", None), _FINDING)
+        require("vllm", _API)
         self._options = options = _checked(load_config.model_loader_extra_config)
         reading: dict[str, Any] = {
             name: options.get(name, usual) for name, usual in READING.items()
@@ -95,8 +106,9 @@ def _checked(options: Any) -> dict[str, Any]:
 
 def _is_the_served_model(source: Any) -> bool:
     """A draft model, and a model's second source, get the same options but have their own files."""
-    config = get_current_vllm_config_or_none()
+    config = vllm.config.get_current_vllm_config_or_none()
     if config is None:
         return not source.prefix
-    served = getattr(config.speculative_config, "target_model_config", None) or config.model_config
+    speculative = config.speculative_config
+    served = (speculative and speculative.target_model_config) or config.model_config
     return bool(source.model_or_path == served.model and not source.prefix)

@@ -4,8 +4,9 @@ import logging
 
 import pytest
 import torch
+from renaming import renamed
 from safetensors.torch import load_file, save_file
-from support import code_blocks
+from support import code_blocks, refused
 
 import lazyload
 
@@ -60,6 +61,24 @@ def test_offloading_to_disk_is_right_with_one_warning(pipeline, tmp_path, caplog
     actual = lazyload.from_pretrained(cls, pipeline, **options).decode(latents).sample
     assert torch.equal(actual, cls.from_pretrained(pipeline / "vae").decode(latents).sample)
     assert caplog.text.count("can't stream with offloading to disk") == 1
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ModelMixin._load_pretrained_model",
+        "ModelMixin._load_pretrained_model(hf_quantizer)",
+        "ModelMixin._load_pretrained_model(device_map)",
+        "ModelMixin._load_pretrained_model(offload_state_dict)",
+        "ModelMixin._load_pretrained_model(tp_shard_specs)",
+        "ModelMixin._fix_state_dict_keys_on_load",
+        "load_state_dict",
+        "load_state_dict(checkpoint_file)",
+    ],
+)
+def test_a_renamed_private_api_is_an_error_that_names_it(pipeline, name):
+    with renamed("diffusers.models.modeling_utils", name) as message, refused(message):
+        lazyload.from_pretrained(diffusers.DiffusionPipeline, pipeline)
 
 
 def test_the_manuals_example(pipeline, tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from ranks import run_ranks
+from renaming import renamed
 from safetensors.torch import load_file
 from support import assert_same, flip_byte_of, python, refused
 
@@ -193,6 +194,23 @@ def test_what_cannot_be_served_is_named(llama, monkeypatch):
     lazyload.from_pretrained(AUTO, llama, verify=False, io="pread", buffer_size="1MiB")
     monkeypatch.setattr("transformers.__version__", "4.57.1")
     with refused("transformers from 5.* to before 6, and this is 4.57.1"):
+        lazyload.from_pretrained(AUTO, llama)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "PreTrainedModel._load_pretrained_model",
+        "PreTrainedModel._load_pretrained_model(checkpoint_files)",
+        "LoadStateDictConfig(hf_quantizer)",
+        "LoadStateDictConfig(device_map)",
+        "load_state_dict",
+        "load_state_dict(map_location)",
+        "is_deepspeed_zero3_enabled",
+    ],
+)
+def test_a_renamed_private_api_is_an_error_that_names_it(llama, name):
+    with renamed("transformers.modeling_utils", name) as message, refused(message, "pip install"):
         lazyload.from_pretrained(AUTO, llama)
 
 

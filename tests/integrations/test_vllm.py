@@ -1,12 +1,17 @@
 """`--load-format lazyload` against vLLM's default loader, on two ranks. Nothing is generated."""
 
 import importlib.util
+import logging
+import re
 import traceback
+from contextlib import contextmanager, nullcontext
+from unittest import TestCase
 
 import pytest
 import torch
 from ranks import run_ranks
-from support import assert_same
+from renaming import renamed
+from support import assert_same, refused
 
 import lazyload
 
@@ -27,6 +32,7 @@ MixtralForCausalLM Qwen2MoeForCausalLM Qwen3MoeForCausalLM OlmoeForCausalLM Gran
 PhimoeForCausalLM
 """
 CHANGES = {"FalconForCausalLM": {"multi_query": False}, "GPTJForCausalLM": {"rotary_dim": 16}}
+LOADERS = "vllm.model_executor.model_loader"
 TP, PP = {"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}
 CASES = {
     **{name: (name, TP) for name in NAMES.split()},
@@ -36,8 +42,17 @@ CASES = {
 }
 
 
+@contextmanager
+def streamed():
+    """Fails unless lazy tensors gave the bytes, as they would not if the default loader ran."""
+    with TestCase().assertLogs("lazyload", logging.INFO) as logs:
+        yield
+    assert any(re.search(r"Lazy tensors read [1-9]", line) for line in logs.output), logs.output
+
+
 def parameters(folder, **arguments):
-    with vllm_model(folder, **arguments) as (model, load):
+    is_ours = "load_format" in arguments
+    with vllm_model(folder, **arguments) as (model, load), streamed() if is_ours else nullcontext():
         load()
     state = {name: tensor.data for name, tensor in model.named_parameters()}
     assert {type(tensor) for tensor in state.values()} == {torch.Tensor}
@@ -98,3 +113,26 @@ def test_options_and_weights_from_another_path(root, tmp_path, server):
     url = f"{server.url}/served.safetensors"
     outcomes = run_ranks(load_with_options, folder, tmp_path, url, size=2)
     assert [outcome.error for outcome in outcomes] == ["", ""]
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        (LOADERS, "DefaultModelLoader._get_weights_iterator"),
+        (LOADERS, "DefaultModelLoader._prepare_weights"),
+        (LOADERS, "DefaultModelLoader._prepare_weights(fall_back_to_pt)"),
+        (LOADERS, "DefaultModelLoader.Source(prefix)"),
+        (LOADERS, "DefaultModelLoader.counter_before_loading_weights"),
+        ("vllm.config", "get_current_vllm_config_or_none"),
+        ("vllm.config", "LoadConfig(safetensors_load_strategy)"),
+    ],
+)
+def test_a_renamed_private_api_is_an_error_that_names_it(module, name):
+    from vllm.config import LoadConfig
+    from vllm.model_executor.model_loader import get_model_loader
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    config = LoadConfig(load_format="lazyload")
+    with renamed(module, name) as message, refused(message, "pip install 'vllm=="):
+        get_model_loader(config)
