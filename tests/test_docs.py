@@ -1,5 +1,7 @@
 """The examples in the docs and in examples/, on tiny checkpoints under the names that they use."""
 
+import ast
+import inspect
 import json
 import re
 import shlex
@@ -140,3 +142,10 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [title.lower().replace(" ", "-") for title in titles]
+
+
+def test_the_manual_gives_each_option_its_default():
+    rows = re.findall(r"^\| (`.*?`) \| `(.*?)` \|", (ROOT / "docs/api.md").read_text(), re.M)
+    stated = {name: text for names, text in rows for name in re.findall(r"`(\w+)`", names)}
+    for name, argument in inspect.signature(lazyload.load_tp_checkpoint).parameters.items():
+        assert name == "path" or ast.literal_eval(stated[name]) == argument.default

@@ -100,16 +100,21 @@ def names_in(group: type) -> list[str]:
 
 
 def takes(group: type) -> Callable[[Call], Call]:
-    """Makes a call's `**options` these, in its signature, its docstring and its TypeErrors."""
+    """Makes a call's `**options` these, in its signature, its docstring and its TypeErrors.
+
+    A call that has `**kwargs` in their place takes any others too.
+    """
     names = names_in(group)
 
     def declare(function: Call) -> Call:
-        *own, _ = inspect.signature(function).parameters.values()
-        signature = inspect.signature(function).replace(parameters=[*own, *map(_parameter, names)])
+        *own, rest = inspect.signature(function).parameters.values()
+        others = [rest] if rest.name == "kwargs" else []
+        parameters = [*own, *map(_parameter, names), *others]
+        signature = inspect.signature(function).replace(parameters=parameters)
 
         @wraps(function)
         def checked(*args: Any, **kwargs: Any) -> Any:
-            for name in kwargs.keys() - signature.parameters.keys():
+            for name in () if others else kwargs.keys() - signature.parameters.keys():
                 raise TypeError(
                     f"{function.__name__}() got an unexpected keyword argument {name!r}"
                 )

@@ -18,7 +18,7 @@ from lazyload.engine.progress import Progress
 from lazyload.errors import CheckpointError, overflow
 from lazyload.formats.inflate import Inflater
 from lazyload.planning.checks import plan_checks
-from lazyload.planning.requests import Request
+from lazyload.planning.requests import HOST, Request
 from lazyload.planning.specs import TensorSpec
 from lazyload.storage import network_extents, storage_for
 from lazyload.storage.local import LOCAL
@@ -116,14 +116,7 @@ class Engine:
         if self._damaged:  # a record is summed only once
             records = (view.record for request in requests for view in views_of(request.tensor))
             self._raise_for([record for record in records if record in self._damaged])
-        damage = []
-        try:
-            for batch, is_last in describe_copies(requests, addresses, self._bases):
-                damage += self._run(batch, self._checked_spans if finish and is_last else b"", sink)
-        except native.ValueFault as fault:
-            name, tensor, _ = requests[fault.args[1]]
-            raise overflow(name, tensor.dtype.name) from None
-        self._raise_for(damage)
+        self._raise_for(self._copy(requests, addresses, sink, finish))
 
     def quantize(self, requests: Sequence[Request], addresses: Sequence[int], sink: Sink) -> None:
         matrices = describe_matrices(requests, addresses, self._bases)
@@ -143,8 +136,9 @@ class Engine:
         self._raise_for(self._damage(checksums))
 
     def damaged_records(self) -> list[Record]:
-        """Reads all that the checksums still lack, and goes on past damage."""
-        return self._run(b"", self._checked_spans, native.null_sink())
+        """Reads all its tensors, with a checksum or not, and goes on past damage."""
+        requests = [Request(each.name, each.tensor, HOST) for each in self._named]
+        return self._copy(requests, [0] * len(requests), native.null_sink(), True)
 
     def finish(self, records: Iterable[Record] | None = None) -> None:
         """Reads whatever the checksums of these records, or of all, still lack."""
@@ -154,6 +148,18 @@ class Engine:
     def idle(self) -> None:
         """For a wait outside the engine, so that another rank's failure is still heard."""
         self._progress.idle()
+
+    def _copy(
+        self, requests: Sequence[Request], addresses: Sequence[int], sink: Sink, finish: bool
+    ) -> list[Record]:
+        damage = []
+        try:
+            for batch, is_last in describe_copies(requests, addresses, self._bases):
+                damage += self._run(batch, self._checked_spans if finish and is_last else b"", sink)
+        except native.ValueFault as fault:
+            name, tensor, _ = requests[fault.args[1]]
+            raise overflow(name, tensor.dtype.name) from None
+        return damage
 
     def _spans(self, records: Iterable[Record]) -> bytes:
         words: list[int] = []

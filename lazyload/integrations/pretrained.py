@@ -10,8 +10,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from lazyload.api.arguments import BUFFER_SIZE, AnyPath, parse_reading
+from lazyload.api.arguments import parse_reading
 from lazyload.api.lazy import require_lazy_tensors
+from lazyload.api.options import AnyPath, ReadingOptions, names_in, takes
 from lazyload.errors import UsageError
 from lazyload.integrations.stub_snapshot import remote_folder, write_stub_snapshot
 from lazyload.integrations.weights import Weights
@@ -20,24 +21,21 @@ from lazyload.storage import scheme_of
 FRAMEWORKS = ("diffusers", "transformers")
 
 
+@takes(ReadingOptions)
 def from_pretrained(
     cls: Any,
     path: AnyPath,
     *args: Any,
-    verify: bool = True,
-    io: str = "auto",
-    buffer_size: int | str = BUFFER_SIZE,
-    progress: bool | None = None,
     **kwargs: Any,
 ) -> Any:
     """Returns what `cls.from_pretrained(path, *args, **kwargs)` does, with the weights streamed.
 
     `cls` is a model or Auto class of transformers, or a model or pipeline class of diffusers.
-    `verify`, `io`, `buffer_size` and `progress` are those of `load_tp_checkpoint`.
     """
     require_lazy_tensors("from_pretrained")
     frameworks = _frameworks_of(cls)
-    weights = Weights(parse_reading(verify, io, buffer_size), progress)
+    options = {name: kwargs.pop(name) for name in names_in(ReadingOptions) if name in kwargs}
+    weights = Weights(parse_reading(options), options.get("progress"))
     with ExitStack() as stack:
         integrations = [importlib.import_module(f"lazyload.integrations.{n}") for n in frameworks]
         for integration in integrations:

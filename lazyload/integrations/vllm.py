@@ -9,17 +9,17 @@ from typing import Any, Iterator
 import vllm.config
 from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
 
-from lazyload.api.arguments import BUFFER_SIZE, parse_reading
+from lazyload.api.arguments import parse_reading
 from lazyload.api.lazy import lazy_state_dict
+from lazyload.api.options import ReadingOptions, SourceOptions, names_in
 from lazyload.core.text import listing
 from lazyload.errors import UsageError
 from lazyload.integrations.private_api import PrivateApi, require
 from lazyload.integrations.weights import Weights
 
-READING = {"verify": True, "io": "auto", "buffer_size": BUFFER_SIZE}
-FOR_PATH = ("key", "include", "exclude", "rename", "variant")
+FOR_PATH = names_in(SourceOptions)
 FOR_VLLM = ("enable_weights_track",)
-OPTIONS = (*READING, "progress", "path", *FOR_PATH, *FOR_VLLM)
+OPTIONS = (*names_in(ReadingOptions), "path", *FOR_PATH, *FOR_VLLM)
 _FINDING = ("subfolder", "revision", "fall_back_to_pt", "allow_patterns_overrides")
 _DEFAULT = "vllm.model_executor.model_loader:DefaultModelLoader"
 _NAMES = {
@@ -47,10 +47,7 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
     def __init__(self, load_config: Any) -> None:
         require("vllm", _API)
         self._options = options = _checked(load_config.model_loader_extra_config)
-        reading: dict[str, Any] = {
-            name: options.get(name, usual) for name, usual in READING.items()
-        }
-        self._weights = Weights(parse_reading(**reading), options.get("progress"))
+        self._weights = Weights(parse_reading(options), options.get("progress"))
         as_default = copy.copy(load_config)
         as_default.load_format = "auto"
         as_default.model_loader_extra_config = {k: options[k] for k in FOR_VLLM if k in options}

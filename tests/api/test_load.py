@@ -268,3 +268,10 @@ lazyload.convert(sys.argv[1], sys.argv[2], world_size=2)
 print("torch" in sys.modules)"""
     done = python("-c", script, save_glm(tmp_path / "in", whole_glm(), 4), tmp_path / "out")
     assert done.stdout == "4 float16 (12, 32) 768\nFalse\n"
+
+
+def test_an_option_that_a_call_lacks_is_a_type_error():
+    with pytest.raises(
+        TypeError, match=r"iter_tensors.. got an unexpected keyword argument 'group'"
+    ):
+        lazyload.iter_tensors("model.pt", group=None)
