@@ -12,7 +12,7 @@ import torch
 
 from lazyload.lazy import operations
 from lazyload.lazy.buffer import View
-from lazyload.runtime import devices
+from lazyload.runtime import devices, torch_private
 
 Tensor = torch.Tensor
 _VIEWS = (
@@ -56,7 +56,7 @@ def _to(view: View, *args: Any, **kwargs: Any) -> View | None:
         return None
     if any(type(arg) is bool for arg in args):
         return None
-    device, dtype, _, _ = torch._C._nn._parse_to(*args, **kwargs)
+    device, dtype, _, _ = torch_private.parse_to(*args, **kwargs)
     if device is not None and device.type == "meta":
         return None
     buffer = view.buffer

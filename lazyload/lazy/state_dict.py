@@ -20,7 +20,7 @@ from lazyload.lazy.tensor import LazyTensor, materialize
 from lazyload.planning.planner import Plan
 from lazyload.planning.specs import TensorSpec, TensorSpecs, distinct
 from lazyload.resources.fit import check_fit
-from lazyload.runtime import devices
+from lazyload.runtime import devices, torch_private
 from lazyload.runtime.dtensor import local_tensor
 
 
@@ -62,7 +62,11 @@ class LazyStateDict(Dict[str, torch.Tensor]):
 
 
 def _lazies_in(modules: Iterable[torch.nn.Module]) -> list[LazyTensor]:
-    tables = [table for m in modules for table in (m._parameters, m._buffers, vars(m))]
+    tables = [
+        table
+        for m in modules
+        for table in (torch_private.own_parameters(m), torch_private.own_buffers(m), vars(m))
+    ]
     found = (local_tensor(value) for table in tables for value in table.values())
     return [value for value in found if type(value) is LazyTensor]
 

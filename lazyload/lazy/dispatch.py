@@ -1,0 +1,122 @@
+"""The operators that reach torch's dispatcher, below autograd."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Sequence
+
+import torch
+
+from lazyload.core.text import log
+from lazyload.lazy import operations
+from lazyload.lazy.buffer import keep_all
+from lazyload.lazy.copying import fill
+from lazyload.lazy.wrapper import Wrapper, wrap
+from lazyload.runtime import devices, memory, torch_private
+
+Tensor, aten = torch.Tensor, torch.ops.aten
+
+
+def run_operator(func: Any, args: Any, kwargs: Any) -> Any:
+    if func is torch.ops.prim.device.default:
+        return args[0]._view.buffer.device
+    if func._can_decompose():  # under inference_mode, such as narrow and to arrive whole
+        return func.decompose(*args, **kwargs)
+    handler = _HANDLERS.get(func) or (_take_view if func.is_view else None)
+    result = handler(func, args, kwargs) if handler else None
+    return _with_real_tensors(func, args, kwargs) if result is None else result
+
+
+def _copy_into(func: Any, args: Any, kwargs: Any) -> Any:
+    target, source = args[:2]
+    is_simple = isinstance(source, Wrapper) and not isinstance(target, Wrapper)
+    return target if is_simple and fill(target, source) else None
+
+
+def _take_view(func: Any, args: Any, kwargs: Any) -> Any:
+    if not isinstance(args[0], Wrapper):
+        return None
+    view = args[0]._view
+    result = func(operations.as_meta(view), *args[1:], **kwargs)
+    is_list = isinstance(result, (list, tuple))
+    views = [operations.view_like(view.buffer, meta) for meta in (result if is_list else [result])]
+    if not all(views):
+        return None
+    wrapped = [wrap(type(args[0]), each, args[0]) for each in views]
+    return wrapped if is_list else wrapped[0]
+
+
+def _make_copy(func: Any, args: Any, kwargs: Any) -> Any:
+    view, device = args[0]._view, kwargs.get("device") or args[0]._view.buffer.device
+    if kwargs.get("pin_memory") or kwargs.get("layout") not in (None, torch.strided):
+        return None
+    settings = {key: kwargs.get(key) for key in ("dtype", "memory_format")}
+    like = memory.empty_like(operations.as_meta(view), **settings)
+    if device.type == "meta":
+        return like
+    return wrap(type(args[0]), operations.copy(view, like, devices.resolve_device(device)), like)
+
+
+def join(func: Any, args: Any, kwargs: Any) -> Any:
+    tensors, axis = args[0], args[1] if len(args) > 1 else kwargs.get("dim", 0)
+    if any(not isinstance(tensor, Wrapper) for tensor in tensors):
+        return None
+    view = operations.join([tensor._view for tensor in tensors], axis, func is aten.stack.default)
+    return view and type(tensors[0])(view)
+
+
+def _make_new(func: Any, args: Any, kwargs: Any) -> Any:
+    view = args[0]._view
+    device = kwargs.get("device") or view.buffer.device
+    return func(operations.as_meta(view), *args[1:], **{**kwargs, "device": device})
+
+
+def _with_real_tensors(func: Any, args: Any, kwargs: Any) -> Any:
+    """Slower, but never wrong. What is written or viewed stays in memory, for its other views."""
+    if torch.Tag.inplace_view in func.tags:
+        raise RuntimeError(f"{func} can't reshape a lazy tensor in place. Call it as a method.")
+    schema = torch_private.schema_of(func).arguments
+    given = {**{argument.name: value for argument, value in zip(schema, args)}, **kwargs}
+    aliased = [given.get(argument.name) for argument in schema if argument.alias_info]
+    lazies = [
+        leaf for leaf in torch_private.tree_leaves((args, kwargs)) if isinstance(leaf, Wrapper)
+    ]
+    kept = [leaf for leaf in torch_private.tree_leaves(aliased) if isinstance(leaf, Wrapper)]
+    kept += (lazy for lazy in lazies if id(lazy) in Wrapper.held)  # they will be used again
+    if func.namespace != "aten":  # c10d, for one, writes to arguments that it does not mark
+        kept = lazies
+    for lazy in lazies:
+        if lazy._view.buffer.real is None:
+            lazy._view.buffer.reader.unknown_operations += 1
+            log.debug("%s reads a lazy tensor of shape %s", func, lazy._view.geometry.shape)
+    keep_all([lazy._view.buffer for lazy in kept])
+    with torch.inference_mode(False):
+        real = {id(lazy): lazy._view.read() for lazy in lazies}
+    args, kwargs = torch_private.tree_map_only(Wrapper, lambda lazy: real[id(lazy)], (args, kwargs))
+    result = func(*args, **kwargs)
+    originals = {id(real[id(lazy)]): lazy for lazy in kept}
+    for lazy in kept:
+        if real[id(lazy)].shape != lazy._view.geometry.shape:
+            raise RuntimeError(
+                f"{func} can't resize a lazy tensor. Give it one of the right shape."
+            )
+    return torch_private.tree_map_only(
+        Tensor, lambda tensor: originals.get(id(tensor), tensor), result
+    )
+
+
+_HANDLERS: dict[Any, Callable[[Any, Sequence[Any], Any], Any]] = {
+    aten.copy_.default: _copy_into,
+    aten._unsafe_view.default: _take_view,
+    aten.unsafe_split.Tensor: _take_view,
+    aten.unsafe_split_with_sizes.default: _take_view,
+    aten.detach_.default: lambda func, args, kwargs: args[0],
+    aten._to_copy.default: _make_copy,
+    aten.clone.default: _make_copy,
+    aten.cat.default: join,
+    aten.stack.default: join,
+    **{
+        getattr(aten, form.format(kind)).default: _make_new
+        for kind in ("empty", "zeros", "ones", "full")
+        for form in ("{}_like", "new_{}")
+    },
+}
