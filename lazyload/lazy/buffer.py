@@ -57,9 +57,9 @@ class View(NamedTuple):
     buffer: Buffer
     geometry: Geometry
 
-    def keep(self) -> torch.Tensor:
+    def real(self) -> torch.Tensor:
         """A real view, through which a change shows in all the others."""
-        keep_all([self.buffer])
+        make_real([self.buffer])
         return self.buffer.read().as_strided(*self.geometry)
 
     def read(self) -> torch.Tensor:
@@ -118,7 +118,7 @@ class View(NamedTuple):
 _keeping = threading.RLock()
 
 
-def keep_all(buffers: Sequence[Buffer]) -> None:
+def make_real(buffers: Sequence[Buffer]) -> None:
     """Reads those that are not real yet, in one run for each reader."""
     with _keeping, torch.inference_mode(False):
         jobs: dict[Reader, dict[Buffer, tuple[Recipe, torch.Tensor]]] = {}

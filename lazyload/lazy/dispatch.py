@@ -8,7 +8,7 @@ import torch
 
 from lazyload.core.text import log
 from lazyload.lazy import operations
-from lazyload.lazy.buffer import keep_all
+from lazyload.lazy.buffer import make_real
 from lazyload.lazy.copying import fill
 from lazyload.lazy.wrapper import Wrapper, wrap
 from lazyload.runtime import devices, memory, torch_private
@@ -81,14 +81,14 @@ def _with_real_tensors(func: Any, args: Any, kwargs: Any) -> Any:
         leaf for leaf in torch_private.tree_leaves((args, kwargs)) if isinstance(leaf, Wrapper)
     ]
     kept = [leaf for leaf in torch_private.tree_leaves(aliased) if isinstance(leaf, Wrapper)]
-    kept += (lazy for lazy in lazies if id(lazy) in Wrapper.held)  # they will be used again
+    kept += (lazy for lazy in lazies if id(lazy) in Wrapper.owned)  # they will be used again
     if func.namespace != "aten":  # c10d, for one, writes to arguments that it does not mark
         kept = lazies
     for lazy in lazies:
         if lazy._view.buffer.real is None:
             lazy._view.buffer.reader.unknown_operations += 1
             log.debug("%s reads a lazy tensor of shape %s", func, lazy._view.geometry.shape)
-    keep_all([lazy._view.buffer for lazy in kept])
+    make_real([lazy._view.buffer for lazy in kept])
     with torch.inference_mode(False):
         real = {id(lazy): lazy._view.read() for lazy in lazies}
     args, kwargs = torch_private.tree_map_only(Wrapper, lambda lazy: real[id(lazy)], (args, kwargs))

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from lazyload.lazy.buffer import View, keep_all
+from lazyload.lazy.buffer import View, make_real
 from lazyload.lazy.copying import copy_at_once
 from lazyload.lazy.dispatch import join
+from lazyload.lazy.fast_paths import FAST_PATHS, are_simple
 from lazyload.lazy.materialize import materialize
-from lazyload.lazy.shortcuts import SHORTCUTS, are_simple
 from lazyload.lazy.wrapper import Wrapper, wrap
 from lazyload.runtime import memory, torch_private
 
@@ -60,7 +60,7 @@ def run_function(func: Any, args: Any, kwargs: Any) -> Any:
     with torch_private.no_subclass_functions():
         if func is _COPY and len(args) > 1 and copy_at_once(*args[:2]):
             return args[0]
-        result = _shortcut(func, args, kwargs) if args else None
+        result = _fast_path(func, args, kwargs) if args else None
         if result is not None:
             return result
         return _call(func, args, kwargs)
@@ -79,7 +79,7 @@ def _call(func: Any, args: Any, kwargs: Any) -> Any:
     elif name in _RESHAPE_IN_PLACE or (getattr(func, "__module__", None) or "").startswith(
         "torch.distributed"
     ):
-        keep_all([lazy._view.buffer for lazy in lazies])
+        make_real([lazy._view.buffer for lazy in lazies])
         materialize(lazies)
     elif name in ("__deepcopy__", "__reduce_ex__") and args[0]._is_param:
         materialize(lazies)
@@ -88,14 +88,14 @@ def _call(func: Any, args: Any, kwargs: Any) -> Any:
         buffer = args[0]._view.buffer
         return getattr(memory.empty((0,), buffer.dtype, buffer.device), name)(*args[1:], **kwargs)
     elif name in _NEED_MEMORY or name in _NEED_VALUES:
-        real = View.keep if name in _NEED_MEMORY else View.read
+        real = View.real if name in _NEED_MEMORY else View.read
         args = [real(arg._view) if isinstance(arg, Wrapper) else arg for arg in args]
     elif torch.is_grad_enabled():  # autograd must not record what is going to be replaced
         materialize(lazy for lazy in lazies if lazy._is_param and lazy.requires_grad)
     return func(*args, **kwargs)
 
 
-def _shortcut(func: Any, args: Any, kwargs: Any) -> Any:
+def _fast_path(func: Any, args: Any, kwargs: Any) -> Any:
     lazy, *rest = args
     if func in _JOINS and are_simple((*rest, *kwargs.values())):
         is_plain = kwargs.keys() <= {"dim"} and not any(tensor.requires_grad for tensor in lazy)
@@ -104,12 +104,12 @@ def _shortcut(func: Any, args: Any, kwargs: Any) -> Any:
         return None
     if func == _GET_DEVICE:
         return lazy._view.buffer.device
-    shortcut = SHORTCUTS.get(func)
-    if shortcut is None or lazy.requires_grad or id(lazy) in Wrapper.held:
+    fast_path = FAST_PATHS.get(func)
+    if fast_path is None or lazy.requires_grad or id(lazy) in Wrapper.owned:
         return None
     if not are_simple((*rest, *kwargs.values())) or torch_private.count_dispatch_modes():
         return None
-    found = shortcut(lazy._view, *rest, **kwargs)
+    found = fast_path(lazy._view, *rest, **kwargs)
     if type(found) is list:
         return tuple(wrap(type(lazy), view, lazy) for view in found)
     if found is None or found is lazy._view:

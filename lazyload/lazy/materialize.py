@@ -6,7 +6,7 @@ from typing import Iterable
 
 import torch
 
-from lazyload.lazy.buffer import keep_all
+from lazyload.lazy.buffer import make_real
 from lazyload.lazy.wrapper import Wrapper
 from lazyload.runtime import torch_private
 
@@ -16,7 +16,7 @@ Tensor = torch.Tensor
 def materialize(tensors: Iterable[torch.Tensor]) -> None:
     """Reads these, and makes each an ordinary tensor in place. A slice gets memory of its own."""
     lazies = list({id(t): t for t in tensors if isinstance(t, Wrapper)}.values())
-    keep_all([lazy._view.buffer for lazy in lazies if lazy._view.covers_buffer])
+    make_real([lazy._view.buffer for lazy in lazies if lazy._view.covers_buffer])
     for lazy in lazies:
         with torch_private.no_subclass_functions(), torch.inference_mode(False):
             real = lazy._view.read()
@@ -24,7 +24,7 @@ def materialize(tensors: Iterable[torch.Tensor]) -> None:
                 torch.nn.Parameter if lazy._is_param else Tensor, real, lazy.requires_grad
             )
             shell.grad = lazy.grad if lazy.is_leaf else None
-        Wrapper.held.pop(id(lazy), None)
+        Wrapper.owned.pop(id(lazy), None)
         lazy.__dict__.pop("_is_param", None)
         shell.__dict__["_view"] = lazy.__dict__.pop("_view")  # its views keep the shell alive
         torch_private.swap_tensor_impl(lazy, shell)

@@ -45,7 +45,7 @@ class LazyStateDict(Dict[str, torch.Tensor]):
         self._hooks.pop().remove()
         try:
             if error_type is None:
-                held = [*LazyTensor.held.values(), *_lazies_in(self._modules)]
+                held = [*LazyTensor.owned.values(), *_lazies_in(self._modules)]
                 materialize(lazy for lazy in held if lazy._view.buffer.reader is self._reader)
                 self._reader.finish()
         finally:
@@ -54,7 +54,7 @@ class LazyStateDict(Dict[str, torch.Tensor]):
     def _hold(self, module: torch.nn.Module, name: str, tensor: Any) -> None:
         lazy = local_tensor(tensor)
         if type(lazy) is LazyTensor:
-            LazyTensor.held[id(lazy)] = lazy
+            LazyTensor.owned[id(lazy)] = lazy
             self._modules.add(module)
 
     def __reduce__(self) -> Any:

@@ -20,7 +20,7 @@ __all__ = ["AssigningData", "LazyTensor", "materialize"]
 class LazyTensor(Wrapper):
     def narrow(self, dim: Any, start: Any, length: Any) -> Any:
         """Dispatch would cost several times as much."""
-        view = None if id(self) in self.held else operations.narrow(self._view, dim, start, length)
+        view = None if id(self) in self.owned else operations.narrow(self._view, dim, start, length)
         with torch_private.no_subclass_functions():
             if view and not self.requires_grad:
                 return LazyTensor(view)

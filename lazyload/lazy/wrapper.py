@@ -17,7 +17,7 @@ _META = torch.device("meta")
 class Wrapper(torch.Tensor):
     _view: View
     # By id, those that a module holds, or that were made parameters.
-    held: ClassVar[weakref.WeakValueDictionary[int, Wrapper]] = weakref.WeakValueDictionary()
+    owned: ClassVar[weakref.WeakValueDictionary[int, Wrapper]] = weakref.WeakValueDictionary()
 
     @staticmethod
     def __new__(cls: Any, view: View) -> Any:
@@ -51,7 +51,7 @@ class Wrapper(torch.Tensor):
     @_is_param.setter
     def _is_param(self, value: bool) -> None:
         self.__dict__["_is_param"] = value
-        self.held[id(self)] = self
+        self.owned[id(self)] = self
 
 
 def wrap(kind: type[Wrapper], view: View | None, like: torch.Tensor) -> Any:

@@ -81,7 +81,7 @@ def _reshape(func: Any, view: View, *args: Any, **kwargs: Any) -> Any:
     return _view(func, view, *args, **kwargs) if _contiguous(view) is view else None
 
 
-SHORTCUTS: dict[Any, Callable[..., Any]] = {
+FAST_PATHS: dict[Any, Callable[..., Any]] = {
     **{
         getattr(owner, name): partial(_view, getattr(owner, name))
         for name in _VIEWS.split()
