@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import threading
 from contextlib import suppress
 from math import prod
-from typing import Callable, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
 
 from lazyload.core.manifest import Stored
+from lazyload.lazy import lock
 from lazyload.lazy import recipe as recipes
 from lazyload.lazy.reader import Reader
 from lazyload.lazy.recipe import Geometry, Recipe, Tangled
@@ -21,7 +21,7 @@ _new = tuple.__new__  # skips a named tuple's own constructor, which is Python c
 class Buffer:
     """Its recipe never changes, so a copy is not touched by what happens to its source later."""
 
-    __slots__ = ("count", "device", "dtype", "reader", "real", "source")
+    __slots__ = ("count", "device", "dtype", "reader", "real", "source", "tensors")
 
     def __init__(
         self,
@@ -34,6 +34,11 @@ class Buffer:
         self.reader, self.source, self.count = reader, source, count
         self.dtype, self.device = dtype, device
         self.real: torch.Tensor | None = None  # once something may write to it
+        self.tensors: dict[int, Callable[[], Any]] = {}  # weak references, by their tensors' ids
+
+    @property
+    def owner(self) -> Buffer:
+        return self
 
     def recipe_for(self, geometry: Geometry) -> Recipe | None:
         if self.real is None and isinstance(self.source, Recipe):
@@ -56,11 +61,6 @@ class Buffer:
 class View(NamedTuple):
     buffer: Buffer
     geometry: Geometry
-
-    def real(self) -> torch.Tensor:
-        """A real view, through which a change shows in all the others."""
-        make_real([self.buffer])
-        return self.buffer.read().as_strided(*self.geometry)
 
     def read(self) -> torch.Tensor:
         """With its strides, since some results depend on them. It must not be written."""
@@ -115,12 +115,9 @@ class View(NamedTuple):
             target.copy_(self.buffer.read().as_strided(*self.geometry))
 
 
-_keeping = threading.RLock()
-
-
 def make_real(buffers: Sequence[Buffer]) -> None:
     """Reads those that are not real yet, in one run for each reader."""
-    with _keeping, torch.inference_mode(False):
+    with lock.tensors, torch.inference_mode(False):
         jobs: dict[Reader, dict[Buffer, tuple[Recipe, torch.Tensor]]] = {}
         for buffer in dict.fromkeys(buffers):
             if buffer.real is None and isinstance(buffer.source, Recipe):

@@ -2,69 +2,90 @@
 
 from __future__ import annotations
 
+from functools import lru_cache, partial
 from typing import Any, Callable, Sequence
 
 import torch
 
 from lazyload.core.text import log
-from lazyload.lazy import operations
+from lazyload.lazy import lock, operations
 from lazyload.lazy.buffer import make_real
 from lazyload.lazy.copying import fill
-from lazyload.lazy.wrapper import Wrapper, wrap
+from lazyload.lazy.wrapper import Wrapper, as_detached, as_view, lazies_among
 from lazyload.runtime import devices, memory, torch_private
 
 Tensor, aten = torch.Tensor, torch.ops.aten
 
 
 def run_operator(func: Any, args: Any, kwargs: Any) -> Any:
-    if func is torch.ops.prim.device.default:
-        return args[0]._view.buffer.device
-    if func._can_decompose():  # under inference_mode, such as narrow and to arrive whole
-        return func.decompose(*args, **kwargs)
-    handler = _HANDLERS.get(func) or (_take_view if func.is_view else None)
-    result = handler(func, args, kwargs) if handler else None
-    return _with_real_tensors(func, args, kwargs) if result is None else result
+    with lock.tensors:
+        if func is torch.ops.prim.device.default:
+            return args[0]._view.buffer.device if isinstance(args[0], Wrapper) else args[0].device
+        composite = torch_private.DispatchKey.CompositeImplicitAutograd
+        # Under inference_mode, such as narrow and to arrive whole.
+        if func not in _HANDLERS and _is_composite(func):
+            return torch_private.run_kernel(func)(composite, *args, **kwargs)
+        handler = _HANDLERS.get(func) or (_take_view if func.is_view else None)
+        result = handler(func, args, kwargs) if handler else None
+        return _with_real_tensors(func, args, kwargs) if result is None else result
+
+
+@lru_cache(maxsize=None)
+def _is_composite(func: Any) -> bool:
+    """Whether eager torch runs it as other operators."""
+    has = partial(torch_private.has_kernel, func.name())
+    return func.namespace == "aten" and has("CompositeImplicitAutograd") and not has("CPU")
 
 
 def _copy_into(func: Any, args: Any, kwargs: Any) -> Any:
     target, source = args[:2]
     is_simple = isinstance(source, Wrapper) and not isinstance(target, Wrapper)
-    return target if is_simple and fill(target, source) else None
+    return target if is_simple and fill(target, source._view) else None
 
 
 def _take_view(func: Any, args: Any, kwargs: Any) -> Any:
-    if not isinstance(args[0], Wrapper):
+    lazy = args[0]
+    if not isinstance(lazy, Wrapper):
         return None
-    view = args[0]._view
-    result = func(operations.as_meta(view), *args[1:], **kwargs)
+    result = func(operations.as_meta(lazy._view), *args[1:], **kwargs)
     is_list = isinstance(result, (list, tuple))
-    views = [operations.view_like(view.buffer, meta) for meta in (result if is_list else [result])]
-    if not all(views):
+    metas = result if is_list else [result]
+    views = [view for meta in metas if (view := operations.view_like(lazy._view.buffer, meta))]
+    if len(views) < len(metas):
         return None
-    wrapped = [wrap(type(args[0]), each, args[0]) for each in views]
-    return wrapped if is_list else wrapped[0]
+    if func in (aten.detach.default, aten.view.dtype):
+        return as_detached(lazy, views[0])
+    if func.is_view:
+        aliases = [as_view(lazy, view, is_list) for view in views]
+    else:
+        aliases = [as_detached(lazy, view, shares_counter=False) for view in views]
+    return aliases if is_list else aliases[0]
 
 
 def _make_copy(func: Any, args: Any, kwargs: Any) -> Any:
-    view, device = args[0]._view, kwargs.get("device") or args[0]._view.buffer.device
-    if kwargs.get("pin_memory") or kwargs.get("layout") not in (None, torch.strided):
+    lazy, is_strided = args[0], kwargs.get("layout") in (None, torch.strided)
+    if not isinstance(lazy, Wrapper) or kwargs.get("pin_memory") or not is_strided:
         return None
+    device = kwargs.get("device") or lazy._view.buffer.device
     settings = {key: kwargs.get(key) for key in ("dtype", "memory_format")}
-    like = memory.empty_like(operations.as_meta(view), **settings)
+    like = memory.empty_like(operations.as_meta(lazy._view), **settings)
     if device.type == "meta":
         return like
-    return wrap(type(args[0]), operations.copy(view, like, devices.resolve_device(device)), like)
+    view = operations.copy(lazy._view, like, devices.resolve_device(device))
+    return view and type(lazy)(view)
 
 
-def join(func: Any, args: Any, kwargs: Any) -> Any:
+def _join(func: Any, args: Any, kwargs: Any) -> Any:
     tensors, axis = args[0], args[1] if len(args) > 1 else kwargs.get("dim", 0)
-    if any(not isinstance(tensor, Wrapper) for tensor in tensors):
+    if not all(isinstance(tensor, Wrapper) for tensor in tensors):
         return None
     view = operations.join([tensor._view for tensor in tensors], axis, func is aten.stack.default)
     return view and type(tensors[0])(view)
 
 
 def _make_new(func: Any, args: Any, kwargs: Any) -> Any:
+    if not isinstance(args[0], Wrapper):
+        return None
     view = args[0]._view
     device = kwargs.get("device") or view.buffer.device
     return func(operations.as_meta(view), *args[1:], **{**kwargs, "device": device})
@@ -77,10 +98,8 @@ def _with_real_tensors(func: Any, args: Any, kwargs: Any) -> Any:
     schema = torch_private.schema_of(func).arguments
     given = {**{argument.name: value for argument, value in zip(schema, args)}, **kwargs}
     aliased = [given.get(argument.name) for argument in schema if argument.alias_info]
-    lazies = [
-        leaf for leaf in torch_private.tree_leaves((args, kwargs)) if isinstance(leaf, Wrapper)
-    ]
-    kept = [leaf for leaf in torch_private.tree_leaves(aliased) if isinstance(leaf, Wrapper)]
+    lazies = lazies_among((args, kwargs))
+    kept = lazies_among(aliased)
     kept += (lazy for lazy in lazies if id(lazy) in Wrapper.owned)  # they will be used again
     if func.namespace != "aten":  # c10d, for one, writes to arguments that it does not mark
         kept = lazies
@@ -112,8 +131,8 @@ _HANDLERS: dict[Any, Callable[[Any, Sequence[Any], Any], Any]] = {
     aten.detach_.default: lambda func, args, kwargs: args[0],
     aten._to_copy.default: _make_copy,
     aten.clone.default: _make_copy,
-    aten.cat.default: join,
-    aten.stack.default: join,
+    aten.cat.default: _join,
+    aten.stack.default: _join,
     **{
         getattr(aten, form.format(kind)).default: _make_new
         for kind in ("empty", "zeros", "ones", "full")

@@ -12,13 +12,15 @@ import torch
 
 from lazyload.lazy import operations
 from lazyload.lazy.buffer import View
+from lazyload.lazy.wrapper import Wrapper, as_detached, as_view
 from lazyload.runtime import devices, torch_private
 
 Tensor = torch.Tensor
 _VIEWS = (
     "t transpose permute select narrow chunk split split_with_sizes unbind squeeze unsqueeze "
-    "view expand detach"
+    "view expand"
 )
+_JOINS = (torch.cat, torch.stack)
 _CASTS = {
     "half": torch.half,
     "float": torch.float,
@@ -28,12 +30,44 @@ _CASTS = {
 _SIMPLE = (int, type(None), type(...), torch.dtype, torch.device, str, bool)
 
 
-def are_simple(values: Any) -> bool:
+def run_fast_path(func: Any, args: Any, kwargs: Any) -> Any:
+    lazy, *rest = args
+    if not isinstance(lazy, Wrapper):
+        return _join(func, *args, **kwargs) if func in _JOINS and "out" not in kwargs else None
+    view, fast_path = lazy._view, _FAST_PATHS.get(func)
+    if fast_path is None:
+        answer = _ALWAYS.get(func)
+        return answer(lazy) if answer else None
+    if not _are_simple((*rest, *kwargs.values())) or torch_private.count_dispatch_modes():
+        return None
+    found = fast_path(view, *rest, **kwargs)
+    if found is view:
+        return lazy
+    if found is None or (lazy.requires_grad and torch.is_grad_enabled()):
+        return None
+    if type(found) is list:
+        return tuple(as_view(lazy, each, has_siblings=True) for each in found)
+    if found.buffer is view.buffer:
+        is_cast = func is Tensor.view and type((*rest, *kwargs.values())[0]) is torch.dtype
+        return (as_detached if is_cast else as_view)(lazy, found)
+    return as_detached(lazy, found) if func is Tensor.view else type(lazy)(found)
+
+
+def _join(func: Any, tensors: Any, dim: Any = 0, **others: Any) -> Any:
+    if others or type(dim) is not int or torch_private.count_dispatch_modes():
+        return None
+    if not all(isinstance(tensor, Wrapper) and not tensor.requires_grad for tensor in tensors):
+        return None
+    view = operations.join([tensor._view for tensor in tensors], dim, func is torch.stack)
+    return view and type(tensors[0])(view)
+
+
+def _are_simple(values: Any) -> bool:
     """Whether they hold no tensor."""
     return all(
         type(value) in _SIMPLE
-        or (isinstance(value, (tuple, list)) and are_simple(value))
-        or (type(value) is slice and are_simple((value.start, value.stop, value.step)))
+        or (isinstance(value, (tuple, list)) and _are_simple(value))
+        or (type(value) is slice and _are_simple((value.start, value.stop, value.step)))
         for value in values
     )
 
@@ -81,7 +115,7 @@ def _reshape(func: Any, view: View, *args: Any, **kwargs: Any) -> Any:
     return _view(func, view, *args, **kwargs) if _contiguous(view) is view else None
 
 
-FAST_PATHS: dict[Any, Callable[..., Any]] = {
+_FAST_PATHS: dict[Any, Callable[..., Any]] = {
     **{
         getattr(owner, name): partial(_view, getattr(owner, name))
         for name in _VIEWS.split()
@@ -94,4 +128,11 @@ FAST_PATHS: dict[Any, Callable[..., Any]] = {
     Tensor.__getitem__: _index,
     Tensor.to: _to,
     Tensor.contiguous: _contiguous,
+}
+# These hold for a tensor that requires gradients too.
+_ALWAYS: dict[Any, Callable[[Wrapper], Any]] = {
+    Tensor.device.__get__: lambda lazy: lazy._view.buffer.device,
+    Tensor.data.__get__: lambda lazy: as_detached(lazy, lazy._view, False),  # type: ignore[attr-defined]
+    Tensor.detach: lambda lazy: as_detached(lazy, lazy._view),
+    torch.detach: lambda lazy: as_detached(lazy, lazy._view),
 }

@@ -1,4 +1,7 @@
-"""The calls that are seen above autograd, through `__torch_function__`."""
+"""The calls that are seen above autograd, through `__torch_function__`.
+
+Whatever writes to a lazy tensor, takes its memory or records it in a graph gets real tensors.
+"""
 
 from __future__ import annotations
 
@@ -6,112 +9,103 @@ from typing import Any
 
 import torch
 
-from lazyload.lazy.buffer import View, make_real
+from lazyload.lazy import lock
 from lazyload.lazy.copying import copy_at_once
-from lazyload.lazy.dispatch import join
-from lazyload.lazy.fast_paths import FAST_PATHS, are_simple
-from lazyload.lazy.materialize import materialize
-from lazyload.lazy.wrapper import Wrapper, wrap
+from lazyload.lazy.fast_paths import run_fast_path
+from lazyload.lazy.materialize import materialize_exactly
+from lazyload.lazy.wrapper import Wrapper, lazies_among
 from lazyload.runtime import memory, torch_private
 
-Tensor, aten = torch.Tensor, torch.ops.aten
-_COPY, SET_DATA = Tensor.copy_, Tensor.data.__set__  # type: ignore[attr-defined]
-_GET_DEVICE = Tensor.device.__get__
-_JOINS = {torch.cat: aten.cat.default, torch.stack: aten.stack.default}
-# These hand out the memory itself, or change a tensor's shape in place.
-_NEED_MEMORY = frozenset(
-    [
-        "numpy",
-        "data_ptr",
-        "const_data_ptr",
-        "untyped_storage",
-        "storage",
-        "_typed_storage",
-        "__array__",
-        "__dlpack__",
-        "__reduce_ex__",
-        "__deepcopy__",
-        "is_set_to",
-    ]
-)
-_RESHAPE_IN_PLACE = frozenset(
-    [
-        "t_",
-        "transpose_",
-        "swapaxes_",
-        "swapdims_",
-        "squeeze_",
-        "unsqueeze_",
-        "as_strided_",
-        "resize_",
-        "resize_as_",
-        "set_",
-        "share_memory_",
-        "apply_",
-        "map_",
-        "map2_",
-    ]
-)
-_DESCRIBE = frozenset(("__get__", "size", "dim", "numel", "is_floating_point", "requires_grad_"))
-_NEED_VALUES = frozenset(("tolist", "__format__"))
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
 
 
-def run_function(func: Any, args: Any, kwargs: Any) -> Any:
+_COPY = torch.Tensor.copy_
+# These need neither values nor a graph.
+_DESCRIBE = _names(
+    "__dir__ __get__ __hash__ __len__ dim dim_order element_size get_device has_names is_complex "
+    "is_conj is_contiguous is_floating_point is_inference is_neg is_pinned is_same_size is_signed "
+    "ndimension nelement numel size storage_offset stride empty_like full_like ones_like "
+    "zeros_like new_empty new_full new_ones new_zeros"
+)
+_VIEW_PROPERTIES = _names("T mT H mH real imag")
+_COMPLEX_VIEWS = _names("view_as_real conj adjoint H mH real imag")
+_UNDISPATCHED = _names("new new_tensor tolist __format__")
+# These take the memory, copy the object, or leave something with autograd.
+_NEED_REAL = _names(
+    "__array__ __deepcopy__ __dlpack__ __reduce_ex__ __set__ __setstate__ _typed_storage "
+    "const_data_ptr data_ptr is_set_to is_shared map_ map2_ numpy register_hook "
+    "register_post_accumulate_grad_hook retain_grad set_ storage untyped_storage view_as_complex"
+)
+_WRITE = _names(
+    "__setitem__ __iadd__ __iand__ __idiv__ __ifloordiv__ __ilshift__ __imod__ __imul__ __ior__ "
+    "__ipow__ __irshift__ __isub__ __itruediv__ __ixor__"
+)
+
+
+def run_function(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
     with torch_private.no_subclass_functions():
         if func is _COPY and len(args) > 1 and copy_at_once(*args[:2]):
             return args[0]
-        result = _fast_path(func, args, kwargs) if args else None
-        if result is not None:
-            return result
-        return _call(func, args, kwargs)
-
-
-def _call(func: Any, args: Any, kwargs: Any) -> Any:
-    """Gives real tensors to the calls for which torch's dispatcher would come too late."""
-    name = getattr(func, "__name__", "")
-    if name in _DESCRIBE:
-        return func(*args, **kwargs)
-    lazies = [
-        leaf for leaf in torch_private.tree_leaves((args, kwargs)) if isinstance(leaf, Wrapper)
-    ]
-    if func == SET_DATA:
-        materialize(lazies)
-    elif name in _RESHAPE_IN_PLACE or (getattr(func, "__module__", None) or "").startswith(
-        "torch.distributed"
-    ):
-        make_real([lazy._view.buffer for lazy in lazies])
-        materialize(lazies)
-    elif name in ("__deepcopy__", "__reduce_ex__") and args[0]._is_param:
-        materialize(lazies)
-        return getattr(args[0], name)(*args[1:])
-    elif name in ("new", "new_tensor") and isinstance(args[0], Wrapper):
-        buffer = args[0]._view.buffer
-        return getattr(memory.empty((0,), buffer.dtype, buffer.device), name)(*args[1:], **kwargs)
-    elif name in _NEED_MEMORY or name in _NEED_VALUES:
-        real = View.real if name in _NEED_MEMORY else View.read
-        args = [real(arg._view) if isinstance(arg, Wrapper) else arg for arg in args]
-    elif torch.is_grad_enabled():  # autograd must not record what is going to be replaced
-        materialize(lazy for lazy in lazies if lazy._is_param and lazy.requires_grad)
+        with lock.tensors:
+            result = run_fast_path(func, args, kwargs) if args else None
+            if result is not None:
+                return result
+            name = _name_of(func)
+            if name in _DESCRIBE:
+                return func(*args, **kwargs)
+            if name in _UNDISPATCHED and isinstance(args[0], Wrapper):
+                return getattr(_stand_in(name, args[0]), name)(*args[1:], **kwargs)
+            materialize_exactly(_to_materialize(func, name, types, args, kwargs))
+        if lazies_among((args, kwargs)):
+            return func(*args, **kwargs)
+    if name in ("__deepcopy__", "__reduce_ex__"):  # a Parameter has its own
+        return getattr(args[0], name)(*args[1:], **kwargs)
     return func(*args, **kwargs)
 
 
-def _fast_path(func: Any, args: Any, kwargs: Any) -> Any:
-    lazy, *rest = args
-    if func in _JOINS and are_simple((*rest, *kwargs.values())):
-        is_plain = kwargs.keys() <= {"dim"} and not any(tensor.requires_grad for tensor in lazy)
-        return join(_JOINS[func], args, kwargs) if is_plain else None
-    if not isinstance(lazy, Wrapper):
-        return None
-    if func == _GET_DEVICE:
-        return lazy._view.buffer.device
-    fast_path = FAST_PATHS.get(func)
-    if fast_path is None or lazy.requires_grad or id(lazy) in Wrapper.owned:
-        return None
-    if not are_simple((*rest, *kwargs.values())) or torch_private.count_dispatch_modes():
-        return None
-    found = fast_path(lazy._view, *rest, **kwargs)
-    if type(found) is list:
-        return tuple(wrap(type(lazy), view, lazy) for view in found)
-    if found is None or found is lazy._view:
-        return found and lazy
-    return wrap(type(lazy), found, lazy) if found.buffer is lazy._view.buffer else type(lazy)(found)
+def _name_of(func: Any) -> str:
+    """A property that acts as a method does is named as that method."""
+    name: str = getattr(func, "__name__", "")
+    attribute: str = getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else ""
+    if attribute in _VIEW_PROPERTIES:
+        return attribute
+    return "requires_grad_" if (attribute, name) == ("requires_grad", "__set__") else name
+
+
+def _stand_in(name: str, lazy: Wrapper) -> torch.Tensor:
+    """For the methods that torch's dispatcher does not see, and that leave their tensor alone."""
+    buffer = lazy._view.buffer
+    if name.startswith("new"):
+        return memory.empty((0,), buffer.dtype, buffer.device)
+    return lazy._view.read()
+
+
+def _to_materialize(func: Any, name: str, types: Any, args: Any, kwargs: Any) -> list[Wrapper]:
+    leaves = torch_private.tree_leaves((args, kwargs))
+    lazies = [leaf for leaf in leaves if isinstance(leaf, Wrapper)]
+    if name == "requires_grad_":
+        flag = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
+        return [lazy for lazy in lazies if flag != lazy.requires_grad and _is_view_or_base(lazy)]
+    is_recorded = torch.is_grad_enabled() and any(
+        isinstance(leaf, torch.Tensor) and leaf.requires_grad for leaf in leaves
+    )
+    is_write = name in _WRITE or (name.endswith("_") and not name.endswith("__"))
+    if (
+        is_recorded
+        or name in _NEED_REAL
+        or (name in _COMPLEX_VIEWS and any(lazy.is_complex() for lazy in lazies))
+        or (len(types) > 1 and not is_write)  # another subclass must see the call too
+        or (getattr(func, "__module__", None) or "").startswith("torch.distributed")
+    ):
+        return lazies
+    written = [kwargs.get("out")]
+    if is_write or kwargs.get("inplace"):
+        written.append(args[0] if args else kwargs)
+    return lazies_among(written) + [lazy for lazy in lazies if lazy._view.buffer.real is not None]
+
+
+def _is_view_or_base(lazy: Wrapper) -> bool:
+    """A view and its base share what autograd knows of them."""
+    return lazy._has_views or lazy._lineage.base is not None

@@ -68,10 +68,12 @@ def copy(view: View, like: torch.Tensor, device: torch.device) -> View | None:
 
 
 def join(views: Sequence[View], axis: int, is_stacked: bool) -> View | None:
+    if all(_is_channels_last(view.geometry) for view in views):
+        return None  # the result would be so too
     if is_stacked:
         if not -len(views[0].geometry.shape) - 1 <= axis <= len(views[0].geometry.shape):
             return None
-        views = [_unsqueeze(view, axis) for view in views]
+        return join([_unsqueeze(view, axis) for view in views], axis, False)
     first, shape = views[0].buffer, views[0].geometry.shape
     if not -len(shape) <= axis < len(shape):
         return None
@@ -98,10 +100,19 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return contiguous_strides(tuple(max(n, 1) for n in shape) if 0 in shape else shape, 1)
 
 
+def _is_channels_last(geometry: Geometry) -> bool:
+    """Whether torch may take it for that: the stride of the channels is the smallest."""
+    shape, strides, _ = geometry
+    return len(shape) in (4, 5) and strides[1] * shape[1] <= strides[-1]
+
+
 def _unsqueeze(view: View, axis: int) -> View:
     shape, strides, offset = view.geometry
     at = axis % (len(shape) + 1)
-    geometry = Geometry((*shape[:at], 1, *shape[at:]), (*strides[:at], 0, *strides[at:]), offset)
+    stride = shape[at] * strides[at] if at < len(shape) else 1
+    geometry = Geometry(
+        (*shape[:at], 1, *shape[at:]), (*strides[:at], stride, *strides[at:]), offset
+    )
     return View(view.buffer, geometry)
 
 

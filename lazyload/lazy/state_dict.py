@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from functools import partial
+import sys
+from collections import Counter, OrderedDict
 from math import prod
 from typing import Any, Dict, Iterable
 from weakref import WeakSet
@@ -11,16 +11,17 @@ from weakref import WeakSet
 import torch
 from torch.nn.modules import module as hooks
 
-from lazyload.core.manifest import Summed
+from lazyload.core.views import Geometry
 from lazyload.lazy.buffer import Buffer, View
 from lazyload.lazy.operations import dense_strides
 from lazyload.lazy.reader import Reader
-from lazyload.lazy.recipe import Geometry, recipe_of
-from lazyload.lazy.tensor import LazyTensor, materialize
-from lazyload.planning.planner import Plan
+from lazyload.lazy.tensor import LazyTensor
+from lazyload.lazy.owners import Kept, every_owner
+from lazyload.lazy.wrapper import live_tensors
+from lazyload.planning.requests import Plan
 from lazyload.planning.specs import TensorSpec, TensorSpecs, distinct
 from lazyload.resources.fit import check_fit
-from lazyload.runtime import devices, torch_private
+from lazyload.runtime import devices
 from lazyload.runtime.dtensor import local_tensor
 
 
@@ -35,23 +36,34 @@ class LazyStateDict(Dict[str, torch.Tensor]):
         self._modules: WeakSet[torch.nn.Module] = WeakSet()
 
     def __enter__(self) -> LazyStateDict:
-        self._hooks.append(hooks.register_module_buffer_registration_hook(self._hold))
-        self._hooks.append(hooks.register_module_parameter_registration_hook(self._hold))
+        self._hooks.append(hooks.register_module_buffer_registration_hook(self._register))
+        self._hooks.append(hooks.register_module_parameter_registration_hook(self._register))
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        """Parameters and buffers that are still lazy are read, and become ordinary."""
+        """Parameters, and what modules and optimizers keep, are read and become ordinary."""
         self._hooks.pop().remove()
         self._hooks.pop().remove()
         try:
             if error_type is None:
-                held = [*LazyTensor.owned.values(), *_lazies_in(self._modules)]
-                materialize(lazy for lazy in held if lazy._view.buffer.reader is self._reader)
+                owners = every_owner() if self._is_used_elsewhere() else []
+                kept = Kept([*LazyTensor.owned.values(), *self._modules, *owners], skipped=self)
+                kept.materialize(self._reader)
                 self._reader.finish()
         finally:
             self._reader.close()
 
-    def _hold(self, module: torch.nn.Module, name: str, tensor: Any) -> None:
+    def _is_used_elsewhere(self) -> bool:
+        """Whether more than this dict refers to its tensors. A search takes tens of milliseconds."""
+        own = Counter(map(id, self.values()))
+        tensors = [object(), *live_tensors(self._reader)]
+        unused, *counts = map(sys.getrefcount, tensors)
+        return any(
+            count - unused > own[id(lazy)] or not own[id(lazy)]
+            for count, lazy in zip(counts, tensors[1:])
+        )
+
+    def _register(self, module: torch.nn.Module, name: str, tensor: Any) -> None:
         lazy = local_tensor(tensor)
         if type(lazy) is LazyTensor:
             LazyTensor.owned[id(lazy)] = lazy
@@ -61,35 +73,22 @@ class LazyStateDict(Dict[str, torch.Tensor]):
         return OrderedDict, (), {"_metadata": self._metadata}, None, iter(self.items())
 
 
-def _lazies_in(modules: Iterable[torch.nn.Module]) -> list[LazyTensor]:
-    tables = [
-        table
-        for m in modules
-        for table in (torch_private.own_parameters(m), torch_private.own_buffers(m), vars(m))
-    ]
-    found = (local_tensor(value) for table in tables for value in table.values())
-    return [value for value in found if type(value) is LazyTensor]
-
-
 def _lazy_tensor(spec: TensorSpec, reader: Reader) -> LazyTensor:
-    name, dtype, shape, _, tensor, quantizing = spec
-    source: Any = partial(reader.read_whole, spec)
-    if not (quantizing or isinstance(tensor, Summed)):
-        source = recipe_of(name, tensor, dtype)
-    buffer = Buffer(reader, source, prod(shape), devices.torch_dtype(dtype, name), devices.CPU)
+    name, shape = spec.name, spec.shape
+    buffer = Buffer(reader, name, spec.tensor, devices.torch_dtype(spec.dtype, name), devices.CPU)
     return LazyTensor(View(buffer, Geometry(shape, dense_strides(shape), 0)))
 
 
 def materialize_model(model: torch.nn.Module) -> None:
-    """Reads the parameters and buffers that are still lazy, once they are known to fit the host."""
-    lazies = _lazies_in(model.modules())
-    unread = {lazy._view for lazy in lazies if lazy._view.buffer.real is None}
+    """Reads what the model keeps that is still lazy, once it is known to fit the host."""
+    kept = Kept([model])
+    unread = {lazy._view for lazy in kept.lazies if lazy._view.buffer.real is None}
     sizes = [
         prod(shape) * b.dtype.itemsize for b, (shape, _, _) in unread if b.device.type == "cpu"
     ]
     if sizes:
-        needs = devices.memory_needs(Plan((), (), {"cpu": sizes}))
+        needs = devices.memory_needs(Plan((), {"cpu": sizes}, 0))
         check_fit(
             type(model).__name__, {0: needs}, lambda _: "Load it to a GPU, or in a smaller dtype."
         )
-    materialize(lazies)
+    kept.materialize()

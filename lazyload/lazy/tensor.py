@@ -1,4 +1,4 @@
-"""The tensor subclass, and the two ways in which torch hands it a call."""
+"""The tensor subclass, and the ways in which torch hands it a call."""
 
 from __future__ import annotations
 
@@ -7,38 +7,46 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from lazyload.lazy import operations
+from lazyload.lazy import lock, operations
 from lazyload.lazy.dispatch import run_operator
-from lazyload.lazy.functions import SET_DATA, run_function
-from lazyload.lazy.materialize import materialize
-from lazyload.lazy.wrapper import Wrapper
+from lazyload.lazy.functions import run_function
+from lazyload.lazy.materialize import materialize, materialize_exactly
+from lazyload.lazy.wrapper import Wrapper, as_view
 from lazyload.runtime import torch_private
 
 __all__ = ["AssigningData", "LazyTensor", "materialize"]
 
+_SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
+
 
 class LazyTensor(Wrapper):
-    def narrow(self, dim: Any, start: Any, length: Any) -> Any:
-        """Dispatch would cost several times as much."""
-        view = None if id(self) in self.owned else operations.narrow(self._view, dim, start, length)
-        with torch_private.no_subclass_functions():
-            if view and not self.requires_grad:
-                return LazyTensor(view)
-            return torch.Tensor.narrow(self, dim, start, length)
-
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return run_function(func, args, kwargs or {})
+        return run_function(func, types, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return run_operator(func, args, kwargs or {})
+
+    def narrow(self, dim: Any, start: Any, length: Any) -> Any:
+        """Serving calls this for every tensor, and `__torch_function__` costs twice as much."""
+        with lock.tensors, torch_private.no_subclass_functions():
+            if type(self) is LazyTensor and not self.requires_grad:
+                view = operations.narrow(self._view, dim, start, length)
+                if view:
+                    return as_view(self, view)
+        return torch.Tensor.narrow(self, dim, start, length)
+
+    def as_subclass(self, cls: Any) -> Any:
+        """torch tells no subclass of this call."""
+        materialize_exactly([self])
+        return self.as_subclass(cls)
 
 
 class AssigningData(TorchFunctionMode):
     """Makes `param.data = lazy` work, where we run other people's loading code ourselves."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func == SET_DATA and type(args[1]) is LazyTensor:
+        if func == _SET_DATA and type(args[1]) is LazyTensor:
             materialize(args[1:])
         return func(*args, **(kwargs or {}))

@@ -4,40 +4,60 @@ to take its memory for another tensor's, as `param.data = lazy` would."""
 from __future__ import annotations
 
 import weakref
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from lazyload.lazy.buffer import View
+from lazyload.lazy.buffer import Buffer, View
+from lazyload.lazy.reader import Reader
 from lazyload.runtime import torch_private
 
 _META = torch.device("meta")
+DETACHED = "DETACHED"  # torch lets an inference tensor be written, once detached outside that mode
+
+
+class Lineage(NamedTuple):
+    """What autograd would know of an eager tensor. Its real successor is given the same."""
+
+    root: View  # the saved tensor, or the copy, that it derives from
+    counter: object  # equal for those that share a version counter; None for an inference tensor
+    base: Wrapper | None = None  # of a view
+    creation: str = "DEFAULT"  # how a view was made, by torch's CreationMeta; or DETACHED
 
 
 class Wrapper(torch.Tensor):
     _view: View
-    # By id, those that a module holds, or that were made parameters.
+    _lineage: Lineage
+    _has_views = False
+    # By id, the parameters and the modules' buffers.
     owned: ClassVar[weakref.WeakValueDictionary[int, Wrapper]] = weakref.WeakValueDictionary()
 
     @staticmethod
-    def __new__(cls: Any, view: View) -> Any:
-        shape, strides, offset = view.geometry
+    def __new__(cls: Any, view: View, lineage: Lineage | None = None) -> Any:
+        is_inference = torch.is_inference_mode_enabled()
+        if lineage is None:
+            lineage = Lineage(view, None if is_inference else object())
+        elif is_inference is not (lineage.counter is None):
+            with torch.inference_mode(not is_inference):  # an alias is of its source's kind
+                return cls(view, lineage)
+        buffer, (shape, strides, offset) = view
         tensor = torch_private.make_wrapper_subclass(
             cls,
             shape,
             strides,
             offset,
             None,
-            view.buffer.dtype,
+            buffer.dtype,
             torch.strided,
             _META,
             dispatch_device=True,
         )
-        tensor._view = view
+        tensor._view, tensor._lineage = view, lineage
         torch_private.forbid_data_ptr(tensor)  # for extensions that bypass dispatch
+        buffer.tensors[id(tensor)] = buffer.reader.tensors[id(tensor)] = weakref.ref(tensor)
         return tensor
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: View, lineage: Lineage | None = None) -> None:
         pass
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -46,6 +66,7 @@ class Wrapper(torch.Tensor):
 
     @property
     def _is_param(self) -> bool:
+        """nn.Parameter sets this on a subclass, and leaves its type as it is."""
         return bool(self.__dict__.get("_is_param"))
 
     @_is_param.setter
@@ -54,9 +75,41 @@ class Wrapper(torch.Tensor):
         self.owned[id(self)] = self
 
 
-def wrap(kind: type[Wrapper], view: View | None, like: torch.Tensor) -> Any:
-    """torch requires a view to be an inference tensor only if its base is one."""
-    if view is None:
-        return None
-    with torch.inference_mode(like.is_inference()):
-        return kind(view)
+def as_view(parent: Wrapper, view: View, has_siblings: bool = False) -> Any:
+    """`has_siblings` is for the results of `split` and its like."""
+    root, counter, base, creation = parent._lineage
+    if counter is None:
+        return type(parent)(view, Lineage(root, None))
+    if torch.is_inference_mode_enabled():
+        creation = "INFERENCE_MODE"
+    elif creation != "INFERENCE_MODE":
+        if not torch.is_grad_enabled():
+            creation = "NO_GRAD_MODE"
+        elif has_siblings:
+            creation = "MULTI_OUTPUT_NODE"
+    if base is None:
+        base, parent._has_views = parent, True
+    tensor = type(parent)(view, Lineage(root, counter, base, creation))
+    return tensor.requires_grad_() if base.requires_grad else tensor
+
+
+def as_detached(parent: Wrapper, view: View, shares_counter: bool = True) -> Any:
+    """An alias with no graph. Those of `detach` share the version counter, and `.data` does not."""
+    root, counter, _, _ = parent._lineage
+    if counter is not None and not shares_counter:
+        counter = object()
+    is_detached = counter is None and not torch.is_inference_mode_enabled()
+    return type(parent)(view, Lineage(root, counter, None, DETACHED if is_detached else "DEFAULT"))
+
+
+def lazies_among(values: Any) -> list[Wrapper]:
+    return [leaf for leaf in torch_private.tree_leaves(values) if isinstance(leaf, Wrapper)]
+
+
+def live_tensors(holder: Buffer | Reader) -> list[Wrapper]:
+    """The lazy tensors that share a buffer's memory, or that come from a reader."""
+    found = [ref() for ref in list(holder.tensors.values())]
+    lazies = [tensor for tensor in found if isinstance(tensor, Wrapper)]
+    for lazy in lazies:
+        torch_private.fix_weakref(lazy)  # torch may be the only one that still refers to it
+    return lazies

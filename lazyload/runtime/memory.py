@@ -83,10 +83,23 @@ def is_expanded(tensor: torch.Tensor) -> bool:
     return any(n > 1 and stride == 0 for n, stride in zip(tensor.shape, tensor.stride()))
 
 
+def may_overlap(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether two elements may share their memory, as in an expanded or an unfolded tensor."""
+    covered = 1
+    for stride, length in sorted(zip(strides, shape)):
+        if length > 1 and stride < covered:
+            return 0 not in shape
+        covered += (length - 1) * stride
+    return False
+
+
 def is_writable(tensor: torch.Tensor) -> bool:
     """Whether the engine may be given the memory of a tensor that is no wrapper."""
     is_plain = tensor.layout is torch.strided and not (tensor.is_conj() or tensor.is_neg())
-    return is_plain and not (tensor.is_quantized or is_expanded(tensor)) and is_backed(tensor)
+    if not is_plain or tensor.is_quantized:
+        return False
+    overlaps = not tensor.is_contiguous() and may_overlap(tensor.shape, tensor.stride())
+    return not overlaps and is_backed(tensor)
 
 
 def copy_bits(values: torch.Tensor, target: torch.Tensor) -> None:
