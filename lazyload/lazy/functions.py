@@ -68,7 +68,9 @@ def run_function(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
 def _name_of(func: Any) -> str:
     """A property that acts as a method does is named as that method."""
     name: str = getattr(func, "__name__", "")
-    attribute: str = getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else ""
+    attribute: str = (
+        getattr(func.__self__, "__name__", "") if name in ("__get__", "__set__") else ""
+    )
     if attribute in _VIEW_PROPERTIES:
         return attribute
     return "requires_grad_" if (attribute, name) == ("requires_grad", "__set__") else name

@@ -53,7 +53,12 @@ class Kept:
             return None
         if isinstance(value, Wrapper):
             self.lazies.append(value)
-        elif value.requires_grad and not torch_private.is_view(value) and value.is_leaf and isinstance(value.grad, Wrapper):
+        elif (
+            value.requires_grad
+            and not torch_private.is_view(value)
+            and value.is_leaf
+            and isinstance(value.grad, Wrapper)
+        ):
             self._gradients.append((value, value.grad))
             self.lazies.append(value.grad)
         # Other subclasses, such as torchao's, have their parts among their attributes.

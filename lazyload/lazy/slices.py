@@ -5,9 +5,9 @@ from __future__ import annotations
 from math import prod
 from typing import NamedTuple, Sequence
 
+from lazyload.core.views import Geometry
 from lazyload.lazy import operations
 from lazyload.lazy.buffer import Buffer, View
-from lazyload.lazy.recipe import Geometry
 from lazyload.lazy.wrapper import Wrapper, live_tensors
 from lazyload.runtime.memory import may_overlap
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections import Counter, OrderedDict
 from math import prod
-from typing import Any, Dict, Iterable
+from typing import Any, Dict
 from weakref import WeakSet
 
 import torch
@@ -14,9 +14,9 @@ from torch.nn.modules import module as hooks
 from lazyload.core.views import Geometry
 from lazyload.lazy.buffer import Buffer, View
 from lazyload.lazy.operations import dense_strides
+from lazyload.lazy.owners import Kept, every_owner
 from lazyload.lazy.reader import Reader
 from lazyload.lazy.tensor import LazyTensor
-from lazyload.lazy.owners import Kept, every_owner
 from lazyload.lazy.wrapper import live_tensors
 from lazyload.planning.requests import Plan
 from lazyload.planning.specs import TensorSpec, TensorSpecs, distinct
