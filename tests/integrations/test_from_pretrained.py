@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from ranks import run_ranks
+from renaming import renamed
 from safetensors.torch import load_file
 from support import assert_same, flip_byte_of, python, refused
 
@@ -164,13 +165,13 @@ def test_tensor_parallelism(llama, tmp_path):
     assert [outcome.error for outcome in outcomes] == ["", ""]
 
 
-def seams():
+def patched_functions():
     utils = transformers.modeling_utils
     return utils.load_state_dict, vars(utils.PreTrainedModel)["_load_pretrained_model"]
 
 
 def test_nothing_stays_patched_after_calls_that_overlap_or_fail(llama, tmp_path):
-    before, state = seams(), load_file(llama / "model.safetensors")
+    before, state = patched_functions(), load_file(llama / "model.safetensors")
     (tmp_path / "config.json").write_bytes((llama / "config.json").read_bytes())
     torch.save(state, tmp_path / "pytorch_model.bin")
     flip_byte_of(tmp_path / "pytorch_model.bin", state["model.norm.weight"])
@@ -184,7 +185,7 @@ def test_nothing_stays_patched_after_calls_that_overlap_or_fail(llama, tmp_path)
 
     with refused("model.norm.weight.* fails its CRC"):
         lazyload.from_pretrained(Meanwhile, tmp_path)
-    assert seams() == before
+    assert patched_functions() == before
 
 
 def test_what_cannot_be_served_is_named(llama, monkeypatch):
@@ -193,6 +194,23 @@ def test_what_cannot_be_served_is_named(llama, monkeypatch):
     lazyload.from_pretrained(AUTO, llama, verify=False, io="pread", buffer_size="1MiB")
     monkeypatch.setattr("transformers.__version__", "4.57.1")
     with refused("transformers from 5.* to before 6, and this is 4.57.1"):
+        lazyload.from_pretrained(AUTO, llama)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "PreTrainedModel._load_pretrained_model",
+        "PreTrainedModel._load_pretrained_model(checkpoint_files)",
+        "LoadStateDictConfig(hf_quantizer)",
+        "LoadStateDictConfig(device_map)",
+        "load_state_dict",
+        "load_state_dict(map_location)",
+        "is_deepspeed_zero3_enabled",
+    ],
+)
+def test_a_renamed_private_api_is_an_error_that_names_it(llama, name):
+    with renamed("transformers.modeling_utils", name) as message, refused(message, "pip install"):
         lazyload.from_pretrained(AUTO, llama)
 
 
