@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Collection, Iterable, Mapping
 
 from lazyload.core.expression import Expression
@@ -14,6 +14,7 @@ from lazyload.planning.selection import Selection
 from lazyload.planning.specs import Target, TensorSpecs, make_specs
 from lazyload.quantization import find_weight
 from lazyload.quantization.glm import saved_scheme
+from lazyload.quantization.packed import packed_names
 from lazyload.rules import Replicate, Rule, RuleIndex, Split
 
 
@@ -73,6 +74,9 @@ class Catalog:
         is_saved = degree == layout.world_size
         shards = [s.tensors for s in ([layout.shard(rank)] if is_saved else layout.all_shards())]
         stored = self.stored_names(shards[0])
+        if target.dtype:  # by the stored names, since the selection may hide what marks them
+            packed = self.selection.choose(self.name, packed_names(shards[0]))
+            target = replace(target, spared=target.spared.union(packed))
         if self.selection:
             left_out = shards[0].keys() - stored.values()
             shards = [{n: t for n, t in shard.items() if n not in left_out} for shard in shards]

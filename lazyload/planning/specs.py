@@ -8,7 +8,6 @@ from typing import Callable, Dict, Mapping, NamedTuple
 from lazyload.core.dtypes import DType
 from lazyload.core.expression import Expression, cast
 from lazyload.core.manifest import Shape
-from lazyload.quantization.packed import packed_names
 from lazyload.quantization.scheme import Scheme
 
 
@@ -74,10 +73,9 @@ def _transformed(
 ) -> dict[str, Expression]:
     scheme, dtype = target.scheme, target.dtype
     linear = scheme.select(source, tensors, is_linear) if scheme else ()
-    spared = packed_names(tensors) | target.spared if dtype else ()
     results: dict[str, Expression] = {}
     for name, tensor in tensors.items():
-        if dtype and tensor.dtype.kind == "float" and name not in spared:
+        if dtype and tensor.dtype.kind == "float" and name not in target.spared:
             tensor = cast(tensor, dtype)
         if scheme and name in linear:
             results.update(scheme.apply(name, tensor))

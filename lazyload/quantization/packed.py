@@ -10,12 +10,13 @@ from lazyload.quantization.scheme import Tensors
 # What tools call the floats beside a quantized weight, and those of an FP8 attention cache.
 _SCALE_NAME = re.compile(r"scale|absmax|quant_map|zero|^SCB$", re.IGNORECASE)
 _CACHE_SCALE_NAME = re.compile(r"(k|v|q|kv|prob)_scale")
+_BITSANDBYTES = ".quant_state.bitsandbytes__"  # follows the name of a weight that it packed
 _PACKED_DTYPES = {DTYPES[name] for name in ("int8", "uint8", "int16", "int32", "uint32")}
 
 
 def packed_names(tensors: Tensors) -> set[str]:
-    """The scales that lie beside quantized weights. A cast would round small ones to 0."""
-    found: set[str] = set()
+    """Scales, of which a cast would round small ones to 0, and codes under a float dtype."""
+    found = {name.partition(_BITSANDBYTES)[0] for name in tensors if _BITSANDBYTES in name}
     weights = [
         name
         for name, (dtype, shape, *_) in tensors.items()
