@@ -122,8 +122,7 @@ class Engine:
     def quantize(self, requests: Sequence[Request], addresses: Sequence[int], sink: Sink) -> None:
         matrices = describe_matrices(requests, addresses, self._bases)
         try:
-            with file_errors():
-                checksums = self._read(native.quantize, matrices, sink)
+            checksums = self._read(native.quantize, matrices, sink)
         except native.ValueFault as fault:
             kind, (name, tensor, _) = fault.args[0], requests[fault.args[1]]
             assert isinstance(tensor, Quantized)
@@ -170,14 +169,14 @@ class Engine:
         return pack(words)
 
     def _run(self, copies: bytes, spans_to_finish: bytes, sink: Sink) -> list[Record]:
-        try:  # `file_errors` would add a tenth to a small copy's time
-            return self._damage(self._read(native.run, copies, spans_to_finish, sink))
-        except native.FileError as error:
-            raise CheckpointError(str(error)) from None
+        return self._damage(self._read(native.run, copies, spans_to_finish, sink))
 
     @with_collector
     def _read(self, call: Callable[..., bytes], *arguments: object) -> bytes:
-        return call(self._native, *arguments, self._tick)
+        try:  # `file_errors` would add a tenth to a small copy's time
+            return call(self._native, *arguments, self._tick)
+        except native.FileError as error:
+            raise CheckpointError(str(error)) from None
 
     def _damage(self, checksums: bytes) -> list[Record]:
         if not checksums:
