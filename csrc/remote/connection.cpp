@@ -24,6 +24,17 @@ std::string trimmed(const std::string& text) {
   return text.substr(begin, text.find_last_not_of(" \t\r\n") + 1 - begin);
 }
 
+std::string lowered(std::string text) {
+  for (char& letter : text) letter += letter >= 'A' && letter <= 'Z' ? 'a' - 'A' : 0;
+  return text;
+}
+
+// libcurl takes the chunks apart. The others are labels that uploaders put on plain objects.
+bool keeps_bytes(const std::string& encoding) {
+  const auto plain = {"", "identity", "chunked", "aws-chunked", "none", "binary", "utf-8"};
+  return std::find(plain.begin(), plain.end(), lowered(encoding)) != plain.end();
+}
+
 }  // namespace
 
 std::string Reply::header(const std::string& name) const {
@@ -171,9 +182,13 @@ void Connection::note_header(const std::string& line) {
         std::strtol(line.c_str() + std::min(line.find(' '), line.size()), nullptr, 10));
     reply_.headers.clear();
   } else if (const size_t colon = line.find(':'); colon != std::string::npos) {
-    std::string name = line.substr(0, colon);
-    for (char& letter : name) letter += letter >= 'A' && letter <= 'Z' ? 'a' - 'A' : 0;
-    reply_.headers[name] = trimmed(line.substr(colon + 1));
+    const std::string name = lowered(line.substr(0, colon));
+    const std::string value = trimmed(line.substr(colon + 1));
+    if (name != "content-encoding" && name != "transfer-encoding") {
+      reply_.headers[name] = value;
+    } else if (!keeps_bytes(value)) {
+      reply_.headers["content-encoding"] = value;
+    }
   }
 }
 

@@ -18,7 +18,8 @@ struct Reply {
   int error = 0;  // libcurl's
   std::string error_text;
   int status = 0;
-  std::map<std::string, std::string> headers;  // by names in lower case
+  // By names in lower case. "content-encoding" is there only if the body is not the file's bytes.
+  std::map<std::string, std::string> headers;
   std::string body;
 
   std::string header(const std::string& name) const;

@@ -42,6 +42,7 @@ void Download::open() {
 
 u64 Download::end_of(const Reply& reply) const {
   if (reply.header(remote_.validator_header) != remote_.validator) return 0;
+  if (reply.headers.count("content-encoding")) return 0;
   const std::string length = reply.header("content-length");
   if (reply.status == 200) {
     return rest_.begin == 0 && length == std::to_string(remote_.nbytes) ? remote_.nbytes : 0;

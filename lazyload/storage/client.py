@@ -44,7 +44,9 @@ class FileClient:
         service = self._service
         service.was_reached |= bool(reply.status)
         if reply.is_retryable:
-            attempts = 1 + sum(status not in (*REDIRECTS, *DENIALS) for status in earlier)
+            # Redirects and denials have their own limits, but throttling may share their status.
+            others = {*REDIRECTS, *DENIALS} - {reply.status}
+            attempts = 1 + sum(status not in others for status in earlier)
             return failed, retry_delay(self._name, reply, attempts, service.was_reached)
         with self._lock:
             route = self._reroute(failed, reply, earlier)

@@ -28,7 +28,16 @@ NO_CONNECTION, TIMED_OUT, BAD_CERTIFICATE = 7, 28, 60
 UNREACHED = (5, 6, NO_CONNECTION, TIMED_OUT, 35)
 UNTRUSTED = (51, BAD_CERTIFICATE, 77)
 UNUSABLE = (1, 3, 4)  # the protocol, the URL, or this build of libcurl
+# S3 and its relatives send these with status 400 or 403, although a later attempt may succeed.
+RETRYABLE_CODE = (
+    r".*(Throttl|TooManyRequests|LimitExceeded|ThroughputExceeded).*|SlowDown"
+    r"|RequestTimeout(Exception)?|PriorRequestNotComplete"
+)
 T = TypeVar("T")
+
+
+class Unavailable(RemoteError):
+    """The server can't be reached, or is still failing after every retry."""
 
 
 class Route(NamedTuple):
@@ -101,7 +110,14 @@ class Reply(NamedTuple):
         return self.status in (200, 206)
 
     @property
+    def is_encoded(self) -> bool:
+        """Whether the body is compressed. The engine drops the header where it changes nothing."""
+        return self.is_success and "content-encoding" in self.headers
+
+    @property
     def is_retryable(self) -> bool:
+        if self.status >= 400 and re.fullmatch(RETRYABLE_CODE, self.code):
+            return True
         if self.status >= 300:
             return self.status in (408, 429) or (self.status >= 500 and self.status != 501)
         return self.error not in (*UNTRUSTED, *UNUSABLE)
@@ -118,7 +134,7 @@ class Reply(NamedTuple):
     def code(self) -> str:
         """S3's or the hub's word for the fault. The rest of a body may echo a secret."""
         word = self.headers.get("x-error-code") or self.element("Code")
-        return word if re.fullmatch(r"[A-Za-z]{1,48}", word) else ""
+        return word if re.fullmatch(r"[A-Za-z][A-Za-z0-9.]{0,47}", word) else ""
 
     def element(self, name: str) -> str:
         found = re.search(f"<{name}>([^<]*)<", self.body.decode("latin-1"))
@@ -138,14 +154,14 @@ class Reply(NamedTuple):
 def retry_delay(name: str, reply: Reply, attempts: int, was_reached: bool) -> float:
     """The seconds to wait before the next attempt. Raises after too many."""
     if not was_reached and reply.error in UNREACHED and attempts >= MAX_FIRST_ATTEMPTS:
-        raise RemoteError(
+        raise Unavailable(
             f"{name} can't be reached ({reply.summary}). Check the address, the network and the "
             "proxy variables."
         )
     asked = _asked_wait(reply)
     if attempts >= MAX_ATTEMPTS or asked > MAX_RETRY_AFTER_SECONDS:
         extent = f"asks for a wait of {asked:,.0f} s" if attempts < MAX_ATTEMPTS else ""
-        raise RemoteError(
+        raise Unavailable(
             f"{name} can't be read: the server {extent or f'failed {attempts} times in a row'} "
             f"({reply.summary}). Try again later."
         )

@@ -33,7 +33,9 @@ class RemoteFile:
         self.head = reply.body if reply.is_success else b""
         self.nbytes = len(self.head) if reply.file_bytes is None else reply.file_bytes
         is_html = reply.headers.get("content-type", "").startswith("text/html")
-        self.is_page = is_html and self.head.lstrip().startswith(b"<")
+        self.is_page = is_html and (reply.is_encoded or self.head.lstrip().startswith(b"<"))
+        if reply.is_encoded and not self.is_page:
+            raise self._compresses()
         is_endless = reply.status == 200 and reply.file_bytes is None and self.nbytes == HEAD_BYTES
         if is_endless and not self.is_page:
             raise self._ignores_ranges()
@@ -97,6 +99,8 @@ class RemoteFile:
         self, route: Sequence[Any], packed: Sequence[Any], earlier: Sequence[int]
     ) -> tuple[Route, float]:
         reply = Reply.unpack(packed)
+        if reply.is_encoded:
+            raise self._compresses()
         validator = reply.headers.get(self._validator_header, self._validator)
         is_other = validator != self._validator or reply.file_bytes not in (None, self.nbytes)
         if reply.status == 416 or (reply.is_success and is_other):
@@ -107,6 +111,12 @@ class RemoteFile:
         if reply.status == 200 and reply.body:
             raise self._ignores_ranges()
         return self._client.on_failure(Route(*route), reply, earlier)
+
+    def _compresses(self) -> RemoteError:
+        return RemoteError(
+            f"{self._name} can't be streamed: the server sends it compressed (Content-Encoding), "
+            "although plain bytes were asked for. Serve it uncompressed, or download it first."
+        )
 
     def _ignores_ranges(self) -> RemoteError:
         return RemoteError(

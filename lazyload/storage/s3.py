@@ -5,7 +5,6 @@ from __future__ import annotations
 import posixpath
 import re
 import threading
-import time
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any, Iterable, Iterator
@@ -14,10 +13,25 @@ from lazyload.errors import Denied, Missing, RemoteError, UsageError
 from lazyload.storage import http
 from lazyload.storage.http import Reply, Route, route_to, with_retries
 from lazyload.storage.names import is_safe_name
+from lazyload.storage.parallel import sleep
 from lazyload.storage.remote import RemoteStorage, require_extra
 
 SIGNATURE_SECONDS = 3600
 AWS_ENDPOINT = r"https://s3(-fips)?(\.[a-z0-9-]+)?\.amazonaws\.com"
+# By the pattern of the bucket's name. These need other signatures than a presigned URL's.
+UNSUPPORTED_BUCKETS = {
+    r".*--xa?-s3": (
+        "A directory bucket (S3 Express One Zone) can't be read. Copy the files to a general "
+        "purpose bucket, or to a disk."
+    ),
+    r"arn:[\w-]+:s3::\d+:accesspoint.*|.*\.mrap": (
+        "A Multi-Region Access Point can't be read. Pass one of the buckets behind it."
+    ),
+    r"arn:.*:(accesspoint|outpost).*": (
+        "An access point can't be read by its ARN. Pass its alias as the bucket, as in "
+        "s3://name-...-s3alias/key. `aws s3control get-access-point` shows the alias."
+    ),
+}
 
 
 class S3Storage(RemoteStorage):
@@ -27,6 +41,9 @@ class S3Storage(RemoteStorage):
 
     def __init__(self, url: str) -> None:
         self._bucket, _, key = url.partition("://")[2].partition("/")
+        for pattern, message in UNSUPPORTED_BUCKETS.items():
+            if re.fullmatch(pattern, self._bucket):
+                raise UsageError(message)
         if not re.fullmatch(r"[\w.-]+", self._bucket, re.ASCII):
             raise UsageError(
                 "An S3 URL should look like s3://bucket/key. Credentials go in AWS's own variables "
@@ -59,7 +76,7 @@ class S3Storage(RemoteStorage):
         for attempt in range(http.MAX_ATTEMPTS - 1 if self.was_reached else 0):
             with suppress(RemoteError):
                 return sign()
-            time.sleep(http.FIRST_DELAY_SECONDS * 2**attempt)
+            sleep(http.FIRST_DELAY_SECONDS * 2**attempt)
             self.forget_credentials()
         return sign()
 
@@ -84,6 +101,10 @@ class S3Storage(RemoteStorage):
                 f"{name} does not exist: there is no such bucket ({reply.summary}). Check its "
                 "name, and AWS_ENDPOINT_URL."
             )
+        if reply.code == "InvalidObjectState":
+            return RemoteError(
+                f"{name} is archived ({reply.summary}). Restore it with `aws s3api restore-object`."
+            )
         self.access_advice = (
             "No AWS credentials were found: set AWS_PROFILE, or AWS_ACCESS_KEY_ID and "
             "AWS_SECRET_ACCESS_KEY."
@@ -91,6 +112,11 @@ class S3Storage(RemoteStorage):
             else "Check the key, that the AWS credentials are current, and that they allow "
             "s3:GetObject and, for a folder, s3:ListBucket."
         )
+        if reply.code == "AccessDenied":  # S3 gives no other sign of such a bucket
+            self.access_advice += (
+                " A requester-pays bucket is always denied, since lazyload accepts no charges: "
+                "download from it with `aws s3 cp --request-payer requester`."
+            )
         return super().error_for(name, reply)
 
     def list(self, path: str) -> Iterable[str]:

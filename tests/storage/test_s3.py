@@ -274,3 +274,115 @@ def test_a_listing_is_retried_and_never_leads_outside(imitation):
     assert list(folder.names) == ["a.pt"]
     with refused("lies outside s3://bucket"):
         folder.file("../other/b.pt")
+
+
+def s3_error(status, code):
+    return lambda request: request.reply(status, f"<Error><Code>{code}</Code></Error>".encode())
+
+
+STAGES = {
+    "listing": lambda request: "list-type" in request.query,
+    "index": lambda request: bool(request.range) and not request.is_data,
+    "data": lambda request: request.is_data,
+}
+
+
+@pytest.fixture
+def listed(imitation):
+    body = b"<ListBucketResult><Contents><Key>a.pt</Key></Contents></ListBucketResult>"
+    imitation.fail(lambda request: request.reply(200, body), when=STAGES["listing"])
+    return imitation
+
+
+@pytest.mark.parametrize(
+    ("stage", "status", "code"),
+    [
+        *((stage, 400, "ThrottlingException") for stage in STAGES),
+        ("index", 400, "KMS.ThrottlingException"),
+        ("index", 400, "RequestTimeout"),
+        ("index", 400, "TooManyRequestsException"),
+        ("index", 403, "RequestLimitExceeded"),
+        ("index", 403, "SlowDown"),
+    ],
+)
+def test_throttling_is_retried_but_not_for_ever(listed, stage, status, code):
+    struck = listed.fail(s3_error(status, code), times=6, when=STAGES[stage])
+    assert_same(load("s3://bucket"), two_large())
+    assert len(struck) >= 6
+    listed.fail(s3_error(status, code), when=STAGES[stage])
+    with refused("failed 8 times in a row", code, "Try again later"):
+        load("s3://bucket")
+
+
+@pytest.mark.parametrize(
+    ("bucket", "phrase"),
+    [
+        ("weights--usw2-az1--x-s3", "directory bucket"),
+        ("point--usw2-az1--xa-s3", "directory bucket"),
+        ("arn:aws:s3:us-west-2:123456789012:accesspoint/weights", "access point .* alias"),
+        ("arn:aws:s3::123456789012:accesspoint/abc123.mrap", "Multi-Region Access Point"),
+        ("abc123.mrap", "Multi-Region Access Point"),
+    ],
+)
+def test_kinds_of_bucket_that_cannot_be_read_are_named(imitation, bucket, phrase):
+    with refused(phrase):
+        load(f"s3://{bucket}/a.pt")
+    assert not imitation.seen
+
+
+def test_an_access_point_is_read_by_its_alias(imitation, tmp_path):
+    (tmp_path / "bucket").rename(tmp_path / "weights-abc123-s3alias")
+    assert_same(load("s3://weights-abc123-s3alias/a.pt"), two_large())
+
+
+@pytest.mark.parametrize("url", ["s3://bucket", "s3://bucket/a.pt"])
+def test_a_requester_pays_bucket_is_named_and_costs_nothing(imitation, url):
+    imitation.answer = s3_error(403, "AccessDenied")
+    with refused("access is denied", "requester-pays"):
+        load(url)
+    assert not [seen for seen in imitation.seen if "payer" in f"{seen.query}{seen.headers}".lower()]
+
+
+def test_an_archived_object_is_not_called_denied(listed):
+    listed.fail(s3_error(403, "InvalidObjectState"), when=STAGES["index"])
+    with refused("a.pt is archived", "restore-object"):
+        load("s3://bucket/a.pt")
+
+
+@pytest.mark.parametrize("outage", ["exit 1", "echo {}"])
+def test_credentials_that_are_gone_for_a_moment_are_waited_for(
+    imitation, tmp_path, monkeypatch, outage
+):
+    """The credential program fails on its second and third run."""
+    keys = '{"Version": 1, "AccessKeyId": "key-%s", "SecretAccessKey": "dummy"}'
+    (tmp_path / "issue").write_text(
+        f"echo >> {tmp_path}/runs; run=$(wc -l < {tmp_path}/runs)\n"
+        f"case $run in 2|3) {outage};; *) printf '{keys}' $run;; esac"
+    )
+    (tmp_path / "config").write_text(f"[default]\ncredential_process = sh {tmp_path}/issue")
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    imitation.fail(s3_error(400, "ExpiredToken"), when=lambda r: r.is_data and "key-1" in r.query)
+    assert_same(load("s3://bucket/a.pt"), two_large())
+    assert "key-4" in imitation.seen[-1].query
+
+
+@pytest.mark.parametrize(
+    ("is_aws", "style", "address"),
+    [
+        (True, "auto", "bucket.localhost:1/a.pt"),
+        (True, "path", "localhost:1/bucket/a.pt"),
+        (False, "auto", "localhost:1/bucket/a.pt"),
+    ],
+)
+def test_on_aws_the_bucket_is_in_the_host_name_by_default(
+    loopback, tmp_path, monkeypatch, is_aws, style, address
+):
+    """Only signs, and sends nothing. A loopback address stands for AWS's."""
+    (tmp_path / "config").write_text(f"[default]\ns3 =\n  addressing_style = {style}")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://localhost:1")
+    if is_aws:
+        monkeypatch.setattr(s3, "AWS_ENDPOINT", "http://localhost:1")
+    path = parse_path("s3://bucket/a.pt")
+    assert storage_for(path).route(path).url.startswith(f"http://{address}?")

@@ -1,5 +1,6 @@
 """Against a server that misbehaves."""
 
+import gzip
 import json
 import logging
 import os
@@ -79,7 +80,23 @@ def whole(request):
     request.serve()
 
 
-PASSING = {
+def compressed(request):
+    """As a proxy does that compresses each range by itself, and keeps the other headers."""
+    path = request.server.folder / request.name
+    data = path.read_bytes()
+    begin, end = request.range[0], min(request.range[1], len(data))
+    request.reply(
+        206,
+        gzip.compress(data[begin:end], 0),
+        sent=10**9,
+        Content_Length=None,
+        Content_Range=f"bytes {begin}-{end - 1}/{len(data)}",
+        Content_Encoding="gzip",
+        ETag=f'"{path.stat().st_ino}"',
+    )
+
+
+RETRYABLE = {
     **{str(n): lambda request, n=n: request.reply(n, b"busy") for n in (408, 429, 500, 502, 503)},
     "no answer": lambda request: setattr(request, "close_connection", True),
     "cut in the headers": cut_in_headers,
@@ -94,11 +111,11 @@ PASSING = {
 
 
 @pytest.mark.parametrize("stage", ["index", "data"])
-@pytest.mark.parametrize("fault", PASSING)
-def test_passing_faults_are_ridden_out(server, url, monkeypatch, fault, stage):
+@pytest.mark.parametrize("fault", RETRYABLE)
+def test_retryable_faults_are_ridden_out(server, url, monkeypatch, fault, stage):
     if fault in ("stalled", "silent"):
         monkeypatch.setattr(http, "STALL_SECONDS", 0.3)
-    struck = server.fail(PASSING[fault], 2, lambda request: request.is_data == (stage == "data"))
+    struck = server.fail(RETRYABLE[fault], 2, lambda request: request.is_data == (stage == "data"))
     assert_same(load(url), WEIGHTS)
     assert len(struck) >= 2 or (stage == "index" and struck)
 
@@ -125,6 +142,8 @@ LASTING = {
     "no bytes": (lambda r: r.serve(sent=0), ["failed 8 times in a row"]),
     "wrong bytes": (shifted, ["not with the bytes that were asked for"]),
     "no ranges": (whole, ["ignores Range requests", "200", "download it first"]),
+    "gzip": (compressed, ["compressed", "Content-Encoding", "download it first"]),
+    "brotli": (lambda r: r.serve(Content_Encoding="br"), ["compressed"]),
     "a loop": (lambda r: r.reply(302, Location=r.path), ["redirected, but never to a file", "302"]),
     "to a file": (lambda r: r.reply(302, Location="file:///a.pt"), ["not valid", "302"]),
     "escapes": (lambda r: r.reply(418, b"<Code>\x1b[2J</Code>"), [r"\(HTTP 418[\w' ]*\)"]),
@@ -140,6 +159,12 @@ def test_lasting_faults_are_named_without_secrets(server, url, caplog, fault, wh
         load(with_secrets(url))
     assert "secret" not in f"{caught.value} {caught.value.__context__} {caplog.text}"
     assert len(server.seen) < 150
+
+
+@pytest.mark.parametrize("label", ["", "Identity", "aws-chunked", "UTF-8"])
+def test_an_encoding_that_changes_no_byte_is_accepted(server, url, label):
+    server.answer = lambda request: request.serve(Content_Encoding=label)
+    assert_same(load(url), WEIGHTS)
 
 
 @pytest.mark.parametrize("pin", ["ETag", "Last-Modified", "size"])
