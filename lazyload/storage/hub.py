@@ -11,13 +11,14 @@ from typing import Iterable, NamedTuple
 from urllib.parse import quote, unquote
 
 from lazyload.core.manifest import Source
+from lazyload.core.text import log, printable
 from lazyload.errors import Denied, Missing, RemoteError, UsageError
 from lazyload.storage import http
 from lazyload.storage.client import FileClient, follow
-from lazyload.storage.http import REDIRECTS, Reply, Route, route_to, with_retries
+from lazyload.storage.http import REDIRECTS, Reply, Route, Unavailable, route_to, with_retries
 from lazyload.storage.local import LOCAL
 from lazyload.storage.names import is_safe_name
-from lazyload.storage.remote import RemoteStorage, require_extra
+from lazyload.storage.remote import WEIGHTS, RemoteStorage, require_extra
 
 REPOSITORY = r"\w[\w.-]*(?:/\w[\w.-]*)?"
 URL = rf"(({REPOSITORY})(?:@(refs/(?:pr|convert)/\w+|[^/?:@]+))?)(/[^?]*)?"
@@ -26,6 +27,7 @@ URL = rf"(({REPOSITORY})(?:@(refs/(?:pr|convert)/\w+|[^/?:@]+))?)(/[^?]*)?"
 class _Commit(NamedTuple):
     hash: str
     files: frozenset[str]
+    origin: str  # of the list of files, for messages
 
 
 class HubStorage(RemoteStorage):
@@ -98,8 +100,7 @@ class HubStorage(RemoteStorage):
 
         name, commit = self.inner(path), self._commit
         if name not in commit.files:
-            where = "the local cache, and HF_HUB_OFFLINE is set" if _is_offline() else "the hub"
-            raise Missing(f"{path} does not exist in {where}. Check the URL.")
+            raise Missing(f"{path} does not exist in {commit.origin}. Check the URL.")
         cached = try_to_load_from_cache(self._repository, name, revision=commit.hash)
         if isinstance(cached, str):
             return replace(LOCAL.stat(cached), name=str(path))
@@ -111,11 +112,34 @@ class HubStorage(RemoteStorage):
     @cached_property
     def _commit(self) -> _Commit:
         """The revision as it was when first asked for."""
-        name, files = self._cached_commit() if _is_offline() else self._current_commit()
-        is_inside = partial(is_safe_name, listed=True)
-        return _Commit(name, frozenset(f for f in files if all(map(is_inside, f.split("/")))))
+        if _is_offline():
+            cached = self._cached_commit("HF_HUB_OFFLINE is set")
+            if cached is None:
+                raise Missing(
+                    f"{self._root} is not in the local hub cache, and HF_HUB_OFFLINE is set. Unset "
+                    "it, or download the model first."
+                )
+            return cached
+        try:
+            return self._current_commit()
+        except Unavailable as error:
+            cached = self._cached_commit("the hub is not available")
+            if cached is None or not self._has_weights(cached):
+                raise
+            log.warning(
+                "%s Using the files that the local cache has of commit %s.",
+                printable(str(error)),
+                cached.hash,
+            )
+            return cached
 
-    def _current_commit(self) -> tuple[str, Iterable[str]]:
+    def _has_weights(self, commit: _Commit) -> bool:
+        """Whether it has the URL's file, or weights in the URL's folder."""
+        wanted = self.inner(self._path)
+        below = (name for name in commit.files if name.startswith(f"{wanted}/".lstrip("/")))
+        return wanted in commit.files or any(re.fullmatch(WEIGHTS, name) for name in below)
+
+    def _current_commit(self) -> _Commit:
         ask = partial(
             self._api.model_info,
             self._repository,
@@ -125,9 +149,12 @@ class HubStorage(RemoteStorage):
         found = with_retries(self._root, ask, _reply_of, self.error_for)
         if not re.fullmatch("[0-9a-f]{40,64}", str(found.sha)):
             raise RemoteError(f"{self._root}: the hub names no commit for it. Check HF_ENDPOINT.")
-        return str(found.sha), [file.rfilename for file in found.siblings or ()]
+        names = (file.rfilename for file in found.siblings or ())
+        is_inside = partial(is_safe_name, listed=True)
+        files = frozenset(name for name in names if all(map(is_inside, name.split("/"))))
+        return _Commit(str(found.sha), files, "the hub")
 
-    def _cached_commit(self) -> tuple[str, Iterable[str]]:
+    def _cached_commit(self, reason: str) -> _Commit | None:
         from huggingface_hub import snapshot_download
 
         try:
@@ -135,12 +162,10 @@ class HubStorage(RemoteStorage):
                 self._repository, revision=self._revision, local_files_only=True, allow_patterns=[]
             )
         except (OSError, ValueError):
-            raise Missing(
-                f"{self._root} is not in the local hub cache, and HF_HUB_OFFLINE is set. Unset "
-                "it, or download the model first."
-            ) from None
-        files = filter(Path.is_file, Path(found).rglob("*"))
-        return Path(found).name, [str(file.relative_to(found)) for file in files]
+            return None
+        paths = filter(Path.is_file, Path(found).rglob("*"))
+        files = frozenset(str(path.relative_to(found)) for path in paths)
+        return _Commit(Path(found).name, files, f"the local cache, and {reason}")
 
 
 def _is_offline() -> bool:

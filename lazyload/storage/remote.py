@@ -17,6 +17,7 @@ from lazyload.storage.service import Service
 
 EXTRAS = {"s3": "botocore", "hub": "huggingface_hub"}
 KEPT_HEADS = 64
+WEIGHTS = r".*\.(safetensors|bin|pt|pth|ckpt)"
 
 
 class RemotePath(str):

@@ -11,10 +11,9 @@ from urllib.parse import quote, unquote
 
 from lazyload.errors import Missing, UsageError
 from lazyload.storage.http import Route, route_to
-from lazyload.storage.remote import RemoteStorage
+from lazyload.storage.remote import WEIGHTS, RemoteStorage
 
 PART = r"(.*(?:[._-]|part))([a-z]{2,4}|[0-9]{1,6})"
-WEIGHTS = r".*\.(safetensors|bin|pt|pth|ckpt)"
 NUMBERED_SHARD = r".*-[0-9]+-of-[0-9]+\.[^/]*"
 
 
@@ -56,10 +55,8 @@ class WebStorage(RemoteStorage):
         """A file that is known to be needed is left to `stat`, which says why it can't be had."""
         if path in (self._path, self._root) or re.fullmatch(NUMBERED_SHARD, path):
             return True
-        if re.fullmatch(WEIGHTS, path) and not self._name.endswith(
-            ".json"
-        ):  # only an index has more
-            return False
+        if re.fullmatch(WEIGHTS, path) and not self._name.endswith(".json"):
+            return False  # only an index brings other weights with it
         return self.has_file(path) and not self.file(path).is_page  # some say 200 to anything
 
     @cached_property

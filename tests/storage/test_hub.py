@@ -117,13 +117,59 @@ def test_the_hubs_rate_limit_is_waited_out(hub, part):
         load("hf://org/name")
 
 
-def test_the_local_cache_is_read_in_place_of_the_hub(hub, tmp_path, monkeypatch):
+def test_an_address_that_is_signed_for_get_alone_is_not_asked_with_head(hub):
+    hub.server.fail(
+        lambda r: r.reply(302, Location=f"/{OLD}/model.safetensors?get", X_Linked_ETag='"1"'),
+        when=lambda request: "/resolve/" in request.name,
+    )
+    hub.server.fail(lambda r: r.reply(403), when=lambda r: (r.command, r.query) == ("HEAD", "get"))
+    assert_same(load("hf://org/name/model.safetensors"), weights(OLD))
+
+
+@pytest.fixture
+def snapshot(hub, tmp_path):
+    """The local cache's folder of the old commit, with its weights."""
     repository = tmp_path / "cache/models--org--name"
     for folder in ("refs", "blobs", f"snapshots/{OLD}"):
         (repository / folder).mkdir(parents=True)
     (repository / "refs/main").write_text(OLD)
     save_file(weights(OLD), repository / "blobs/1")
     (repository / "snapshots" / OLD / "model.safetensors").symlink_to("../../blobs/1")
+    return repository / "snapshots" / OLD
+
+
+@pytest.mark.parametrize("status", [None, 429, 503])
+def test_the_cache_serves_while_the_hub_is_down(hub, snapshot, monkeypatch, caplog, status):
+    hub.server.answer = lambda request: request.reply(status)
+    if status is None:
+        monkeypatch.setenv("HF_ENDPOINT", "http://127.0.0.1:1")
+    for ending in ("", "/model.safetensors", f"@{OLD}"):
+        caplog.clear()
+        assert_same(load(f"hf://org/name{ending}"), weights(OLD))
+        assert f"the local cache has of commit {OLD}" in caplog.text
+
+
+def test_an_incomplete_cache_does_not_stand_in_for_the_hub(hub, snapshot):
+    hub.server.answer = lambda request: request.reply(503)
+    for ending in ("@v2", "/text encoder", "/other.safetensors"):
+        with refused("failed 8 times in a row", "503"):
+            load(f"hf://org/name{ending}")
+    (snapshot / "model.safetensors").rename(snapshot / "model-00001-of-00002.safetensors")
+    with refused("missing model-00002-of-00002.safetensors"):
+        load("hf://org/name")
+    (snapshot / "model-00001-of-00002.safetensors").unlink()
+    (snapshot / "config.json").write_text("{}")
+    with refused("failed 8 times in a row", "503"):
+        load("hf://org/name")
+
+
+def test_the_cache_does_not_hide_a_refusal(snapshot, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_wrong")
+    with refused("does not exist, or is private"):
+        load("hf://org/name")
+
+
+def test_the_local_cache_is_read_in_place_of_the_hub(hub, snapshot, monkeypatch):
     assert_same(load("hf://org/name"), weights(OLD))
     assert not hub.files.seen
     hub.refs["main"] = NEW
