@@ -28,7 +28,7 @@ test-sat: .venv-sat/.installed
 	.venv-sat/bin/python -m pytest -m sat
 
 test-vllm: .venv-vllm/.installed
-	.venv-vllm/bin/python -m pytest -m vllm tests/integrations/test_vllm.py
+	.venv-vllm/bin/python -m pytest -m vllm tests/integrations/test_vllm.py tests/test_released.py
 
 # Runs on the Python that already has a CUDA build of torch, and installs nothing.
 gpu-test:
@@ -49,6 +49,9 @@ lint: .venv/.installed
 	$(CXX) -std=c++17 -fsyntax-only -Wall -Wextra -Wpedantic -Wshadow -Werror \
 		-DPy_LIMITED_API=0x03080000 -Icsrc $(filter %.cpp,$(CSRC)) $(wildcard tests/engine/*.cpp) \
 		-isystem "$$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
+	.venv/bin/clang-format --dry-run --Werror benchmarks/slowfs.c
+	$(CC) -std=c11 -fsyntax-only -Wall -Wextra -Wpedantic -Wshadow -Werror benchmarks/slowfs.c \
+		$$(pkg-config --cflags fuse3)
 
 benchmark: .venv/.installed
 	.venv/bin/pip install --quiet --editable '.[peers]'
@@ -67,7 +70,7 @@ fuzz: .venv/.installed
 # The S3 server that the tests start.
 minio:
 	@if [ -x .minio/bin/minio ] || command -v minio >/dev/null; then :; \
-	elif [ -z "$(CONDA)" ]; then echo "S3's tests need minio, micromamba or conda, and will skip."; \
+	elif [ -z "$(CONDA)" ]; then echo "S3's tests need minio, micromamba or conda."; [ "$$CI" != true ]; \
 	else $(CONDA) create --quiet --yes --prefix "$(CURDIR)/.minio" --override-channels \
 		--channel conda-forge minio-server; fi
 
