@@ -10,14 +10,11 @@ from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence, Unio
 
 from lazyload.core.dtypes import DType
 from lazyload.core.manifest import Inflated, Inline, Shape, Source, Stored
+from lazyload.core.pieces import FEW, Pieces
+from lazyload.core.pieces import Piece as Piece
 from lazyload.core.strides import contiguous_strides, restride, strides_of
 
 WHOLE_AXIS = 1 << 62  # a length that covers any axis
-
-
-class Piece(NamedTuple):
-    origin: Shape
-    tensor: Expression
 
 
 class Joined(NamedTuple):
@@ -89,7 +86,11 @@ Expression = Union[Stored, Joined, Cast, Arithmetic, Quantized]
 def join(like: Expression, shape: Shape, pieces: Sequence[Piece]) -> Expression:
     if len(pieces) == 1:
         return pieces[0].tensor
-    return Joined(like.dtype, shape, prod(shape) * like.dtype.itemsize, tuple(pieces))
+    if len(pieces) <= FEW:
+        pieces = tuple(pieces)
+    elif not isinstance(pieces, Pieces):
+        pieces = Pieces([((0,) * len(shape), pieces)])
+    return Joined(like.dtype, shape, prod(shape) * like.dtype.itemsize, pieces)
 
 
 def cast(tensor: Expression, dtype: DType, is_checked: bool = True) -> Expression:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import prod
 from typing import Sequence
 
+from lazyload.core.dtypes import DType
 from lazyload.core.expression import (
     WHOLE_AXIS,
     Expression,
@@ -17,7 +18,8 @@ from lazyload.core.expression import (
     quantized,
 )
 from lazyload.core.manifest import Shape, Stored
-from lazyload.core.strides import Box, restride, strides_of
+from lazyload.core.pieces import Pieces, pieces_near
+from lazyload.core.strides import Box, restride, strides_of, unless_contiguous
 
 
 def crop(tensor: Expression, box: Box) -> Expression:
@@ -37,7 +39,7 @@ def crop(tensor: Expression, box: Box) -> Expression:
     if not isinstance(tensor, Joined):
         return map_operands(tensor, lambda operand: crop(operand, box))
     pieces = []
-    for origin, own in tensor.pieces:
+    for origin, own in pieces_near(tensor.pieces, [c.start for c in box], [c.stop for c in box]):
         inside = tuple(
             slice(max(cut.start - start, 0), min(cut.stop - start, length))
             for cut, start, length in zip(box, origin, own.shape)
@@ -64,12 +66,41 @@ def concatenate(tensors: Sequence[Expression], axis: int) -> Expression:
         raise ValueError(f"there is no axis {axis} to join along")
     if len({(tensor.dtype, along_axis(tensor.shape, 0)) for tensor in tensors}) > 1:
         raise ValueError(f"tensors that differ in dtype, or off axis {axis}, can't be joined")
-    pieces, length = [], 0
+    groups, length, corner = [], 0, (0,) * len(tensors[0].shape)
     for tensor in tensors:
-        for origin, own in pieces_of(tensor):
-            pieces.append(Piece(along_axis(origin, origin[axis] + length), own))
+        groups.append((along_axis(corner, length), pieces_of(tensor)))
         length += tensor.shape[axis]
-    return join(tensors[0], along_axis(tensors[0].shape, length), pieces)
+    return join(tensors[0], along_axis(tensors[0].shape, length), Pieces(groups))
+
+
+def reinterpret(tensor: Expression, dtype: DType) -> Expression | None:
+    """The same bytes as another dtype, with the last axis scaled. None if they are computed."""
+    old, new = tensor.dtype.itemsize, dtype.itemsize
+
+    def scaled(index: Shape) -> Shape:
+        return (*index[:-1], index[-1] * old // new) if index else ()
+
+    if old != new and (not tensor.shape or tensor.shape[-1] * old % new):
+        return None
+    shape = scaled(tensor.shape)
+    if isinstance(tensor, Joined):
+        pieces = []
+        for origin, own in tensor.pieces:
+            part = reinterpret(own, dtype)
+            if part is None:
+                return None
+            pieces.append(Piece(scaled(origin), part))
+        return join(tensor._replace(dtype=dtype), shape, pieces)
+    if not isinstance(tensor, Stored) or tensor.fixes:
+        return None
+    strides = strides_of(tensor)
+    if old != new:
+        is_run = strides[-1] == old or tensor.shape[-1] == 1
+        strides = (*strides[:-1], new)
+        if not is_run or any(stride % new for stride in strides):
+            return None
+    kept = unless_contiguous(shape, strides, new)
+    return tensor._replace(dtype=dtype, shape=shape, byte_strides=kept)
 
 
 def _crop_quantized(tensor: Quantized, box: Box, shape: Shape) -> Quantized:

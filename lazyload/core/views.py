@@ -10,8 +10,15 @@ from typing import Iterator, NamedTuple, Sequence, Tuple
 
 from lazyload.core.expression import Cast, Expression, Joined, Piece, Quantized, join, map_operands
 from lazyload.core.manifest import Shape, Stored
+from lazyload.core.pieces import pieces_near
 from lazyload.core.slicing import crop
-from lazyload.core.strides import box_at, contiguous_strides, restride, strides_of
+from lazyload.core.strides import (
+    box_at,
+    contiguous_strides,
+    restride,
+    strides_of,
+    unless_contiguous,
+)
 
 MAX_CUTS = 4096  # for one piece
 _Box = Sequence[Tuple[int, int]]
@@ -37,6 +44,8 @@ def select(tensor: Expression, geometry: Geometry) -> Expression:
     if type(tensor) is Stored and tensor.byte_strides is None:
         itemsize = tensor.dtype.itemsize
         return restride(tensor, shape, [stride * itemsize for stride in strides], offset * itemsize)
+    if shape == tensor.shape and not offset and not unless_contiguous(shape, strides, 1):
+        return tensor
     if type(tensor) is Cast:
         return map_operands(tensor, lambda source: select(source, geometry))
 
@@ -69,7 +78,8 @@ def _reindex(
     if not isinstance(tensor, Joined):
         return map_operands(tensor, lambda operand: _reindex(operand, shape, first, moves))
     whole, pieces = [(0, length) for length in shape], []
-    for piece in tensor.pieces:
+    ranges = [_range(whole, first, moves, axis) for axis in range(len(first))]
+    for piece in pieces_near(tensor.pieces, first, [high + 1 for _, high in ranges]):
         for count, box in enumerate(_inside(whole, first, moves, piece)):
             if count > MAX_CUTS:
                 raise IrregularView

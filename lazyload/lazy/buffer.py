@@ -8,17 +8,29 @@ from typing import Any, Callable, NamedTuple, Sequence
 import torch
 
 from lazyload.core.expression import Expression
+from lazyload.core.slicing import reinterpret
 from lazyload.core.views import Geometry, IrregularView, select
 from lazyload.lazy import lock
 from lazyload.lazy.reader import Reader
 from lazyload.planning.requests import Request
-from lazyload.runtime import memory, places
+from lazyload.runtime import devices, memory, places
 
 
 class Buffer:
     """Its expression never changes, so a copy is not touched by what happens to its source."""
 
-    __slots__ = ("count", "device", "dtype", "name", "reader", "real", "source", "tensors")
+    __slots__ = (
+        "_sources",
+        "_used",
+        "count",
+        "device",
+        "dtype",
+        "name",
+        "reader",
+        "real",
+        "source",
+        "tensors",
+    )
 
     def __init__(
         self,
@@ -32,10 +44,32 @@ class Buffer:
         self.count, self.dtype, self.device = prod(source.shape), dtype, device
         self.real: torch.Tensor | None = None  # once something may write to it
         self.tensors: dict[int, Callable[[], Any]] = {}  # weak references, by their tensors' ids
+        self._sources: dict[torch.dtype, Expression | None] | None = None  # as other dtypes
+        self._used = 0  # how many bytes operations have read
 
     @property
     def owner(self) -> Buffer:
+        """The buffer whose memory this one shares."""
         return self
+
+    def viewed_as(self, dtype: torch.dtype) -> Buffer:
+        """It reads the buffer only if the bytes are not stored as they are, as after a cast."""
+        owner = self.owner
+        if dtype is owner.dtype:
+            return owner
+        sources = owner._sources = owner._sources or {}
+        if dtype not in sources:
+            known = devices.dtype_of(dtype)
+            sources[dtype] = known and reinterpret(owner.source, known)
+        if sources[dtype] is None:
+            make_real([owner])
+        return _Reinterpreted(owner, sources[dtype] or owner.source, dtype)
+
+    def count_read(self, geometry: Geometry) -> bool:
+        """Counts an operation's read. True if its reader keeps what is read more than once."""
+        owner = self.owner
+        owner._used += min(prod(geometry.shape), self.count) * self.dtype.itemsize
+        return self.reader.keeps_rereads and owner._used > owner.source.nbytes
 
     def expression_for(self, geometry: Geometry) -> Expression | None:
         """None if the view must be taken from real memory."""
@@ -47,6 +81,26 @@ class Buffer:
     def read(self) -> torch.Tensor:
         """Flat."""
         return _read_all([self])[0] if self.real is None else self.real
+
+
+class _Reinterpreted(Buffer):
+    """Another buffer's bytes, as another dtype."""
+
+    __slots__ = ("_owner",)
+
+    def __init__(self, owner: Buffer, source: Expression, dtype: torch.dtype) -> None:
+        self.reader, self.name, self.source = owner.reader, owner.name, source
+        self.count, self.dtype = owner.source.nbytes // dtype.itemsize, dtype
+        self.device, self.tensors, self._owner = owner.device, owner.tensors, owner
+
+    @property
+    def owner(self) -> Buffer:
+        return self._owner
+
+    @property
+    def real(self) -> torch.Tensor | None:  # type: ignore[override]
+        real = self._owner.real
+        return None if real is None else real[:0].view(self.dtype).as_strided((self.count,), (1,))
 
 
 class View(NamedTuple):
@@ -92,7 +146,7 @@ def make_real(buffers: Sequence[Buffer]) -> None:
     """Reads those that are not real yet, in one run for each reader."""
     with lock.tensors:
         by_reader: dict[Reader, list[Buffer]] = {}
-        for buffer in dict.fromkeys(buffers):
+        for buffer in dict.fromkeys(buffer.owner for buffer in buffers):
             if buffer.real is None:
                 by_reader.setdefault(buffer.reader, []).append(buffer)
         for own in by_reader.values():

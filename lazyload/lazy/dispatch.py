@@ -21,9 +21,9 @@ def run_operator(func: Any, args: Any, kwargs: Any) -> Any:
     with lock.tensors:
         if func is torch.ops.prim.device.default:
             return args[0]._view.buffer.device if isinstance(args[0], Wrapper) else args[0].device
-        composite = torch_private.DispatchKey.CompositeImplicitAutograd
         # Under inference_mode, such as narrow and to arrive whole.
         if func not in _HANDLERS and _is_composite(func):
+            composite = torch_private.DispatchKey.CompositeImplicitAutograd
             return torch_private.run_kernel(func)(composite, *args, **kwargs)
         handler = _HANDLERS.get(func) or (_take_view if func.is_view else None)
         result = handler(func, args, kwargs) if handler else None
@@ -47,13 +47,15 @@ def _take_view(func: Any, args: Any, kwargs: Any) -> Any:
     lazy = args[0]
     if not isinstance(lazy, Wrapper):
         return None
+    if func is aten.view.dtype:
+        return as_detached(lazy, operations.view_as_dtype(lazy._view, args[1]))
     result = func(operations.as_meta(lazy._view), *args[1:], **kwargs)
     is_list = isinstance(result, (list, tuple))
     metas = result if is_list else [result]
     views = [view for meta in metas if (view := operations.view_like(lazy._view.buffer, meta))]
     if len(views) < len(metas):
         return None
-    if func in (aten.detach.default, aten.view.dtype):
+    if func is aten.detach.default:
         return as_detached(lazy, views[0])
     if func.is_view:
         aliases = [as_view(lazy, view, is_list) for view in views]
@@ -93,34 +95,31 @@ def _make_new(func: Any, args: Any, kwargs: Any) -> Any:
 
 def _with_real_tensors(func: Any, args: Any, kwargs: Any) -> Any:
     """Slower, but never wrong. What is written or viewed stays in memory, for its other views."""
-    if torch.Tag.inplace_view in func.tags:
-        raise RuntimeError(f"{func} can't reshape a lazy tensor in place. Call it as a method.")
+    lazies = lazies_among((args, kwargs))
+    if lazies and torch.Tag.inplace_view in func.tags:
+        raise RuntimeError(f"{func} can't take a lazy tensor. Give it `tensor + 0`, a real one.")
     schema = torch_private.schema_of(func).arguments
     given = {**{argument.name: value for argument, value in zip(schema, args)}, **kwargs}
-    aliased = [given.get(argument.name) for argument in schema if argument.alias_info]
-    lazies = lazies_among((args, kwargs))
-    kept = lazies_among(aliased)
-    kept += (lazy for lazy in lazies if id(lazy) in Wrapper.owned)  # they will be used again
+    aliased = lazies_among([given.get(argument.name) for argument in schema if argument.alias_info])
     if func.namespace != "aten":  # c10d, for one, writes to arguments that it does not mark
-        kept = lazies
-    for lazy in lazies:
-        if lazy._view.buffer.real is None:
-            lazy._view.buffer.reader.unknown_operations += 1
-            log.debug("%s reads a lazy tensor of shape %s", func, lazy._view.geometry.shape)
-    make_real([lazy._view.buffer for lazy in kept])
+        aliased = lazies
+    views = {id(lazy): lazy._view for lazy in lazies}
+    staying = [lazy._view.buffer for lazy in aliased]
+    for key, (buffer, geometry) in views.items():
+        if buffer.real is None:
+            buffer.reader.unknown_operations += 1
+            log.debug("%s reads a lazy tensor of shape %s", func, geometry.shape)
+            if buffer.count_read(geometry) or key in Wrapper.owned:  # it will be used again
+                staying.append(buffer)
+    make_real(staying)
     with torch.inference_mode(False):
-        real = {id(lazy): lazy._view.read() for lazy in lazies}
-    args, kwargs = torch_private.tree_map_only(Wrapper, lambda lazy: real[id(lazy)], (args, kwargs))
+        real = {key: view.read() for key, view in views.items()}
+    args, kwargs = torch_private.tree_map_only(Wrapper, lambda t: real[id(t)], (args, kwargs))
     result = func(*args, **kwargs)
-    originals = {id(real[id(lazy)]): lazy for lazy in kept}
-    for lazy in kept:
-        if real[id(lazy)].shape != lazy._view.geometry.shape:
-            raise RuntimeError(
-                f"{func} can't resize a lazy tensor. Give it one of the right shape."
-            )
-    return torch_private.tree_map_only(
-        Tensor, lambda tensor: originals.get(id(tensor), tensor), result
-    )
+    if any(real[id(lazy)].shape != lazy._view.geometry.shape for lazy in aliased):
+        raise RuntimeError(f"{func} can't resize a lazy tensor. Give it one of the right shape.")
+    originals = {id(real[id(lazy)]): lazy for lazy in aliased}
+    return torch_private.tree_map_only(Tensor, lambda t: originals.get(id(t), t), result)
 
 
 _HANDLERS: dict[Any, Callable[[Any, Sequence[Any], Any], Any]] = {

@@ -38,8 +38,11 @@ def run_fast_path(func: Any, args: Any, kwargs: Any) -> Any:
     if fast_path is None:
         answer = _ALWAYS.get(func)
         return answer(lazy) if answer else None
-    if not _are_simple((*rest, *kwargs.values())) or torch_private.count_dispatch_modes():
+    values = (*rest, *kwargs.values())
+    if not _are_simple(values) or torch_private.count_dispatch_modes():
         return None
+    if func is Tensor.view and len(values) == 1 and type(values[0]) is torch.dtype:
+        return as_detached(lazy, operations.view_as_dtype(view, values[0]))
     found = fast_path(view, *rest, **kwargs)
     if found is view:
         return lazy
@@ -47,10 +50,7 @@ def run_fast_path(func: Any, args: Any, kwargs: Any) -> Any:
         return None
     if type(found) is list:
         return tuple(as_view(lazy, each, has_siblings=True) for each in found)
-    if found.buffer is view.buffer:
-        is_cast = func is Tensor.view and type((*rest, *kwargs.values())[0]) is torch.dtype
-        return (as_detached if is_cast else as_view)(lazy, found)
-    return as_detached(lazy, found) if func is Tensor.view else type(lazy)(found)
+    return as_view(lazy, found) if found.buffer is view.buffer else type(lazy)(found)
 
 
 def _join(func: Any, tensors: Any, dim: Any = 0, **others: Any) -> Any:

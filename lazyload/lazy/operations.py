@@ -34,7 +34,12 @@ def like(view: View, dtype: torch.dtype) -> torch.Tensor:
 def view_like(buffer: Buffer, meta: torch.Tensor) -> View | None:
     if meta.dtype is not buffer.dtype or meta.is_conj() or meta.is_neg():
         return None
-    return View(buffer, Geometry(tuple(meta.shape), meta.stride(), int(meta.storage_offset())))
+    return View(buffer, _geometry_of(meta))
+
+
+def view_as_dtype(view: View, dtype: torch.dtype) -> View:
+    geometry = _geometry_of(as_meta(view).view(dtype))
+    return View(view.buffer.viewed_as(dtype), geometry)
 
 
 def narrow(view: View, axis: Any, start: Any, length: Any) -> View | None:
@@ -97,6 +102,10 @@ def join(views: Sequence[View], axis: int, is_stacked: bool) -> View | None:
 
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return contiguous_strides(tuple(max(n, 1) for n in shape) if 0 in shape else shape, 1)
+
+
+def _geometry_of(meta: torch.Tensor) -> Geometry:
+    return Geometry(tuple(meta.shape), meta.stride(), int(meta.storage_offset()))
 
 
 def _is_channels_last(geometry: Geometry) -> bool:

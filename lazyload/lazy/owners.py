@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import gc
 from collections import deque
-from itertools import chain, compress, repeat, starmap, tee
+from functools import partial
+from itertools import chain, compress, repeat, starmap
+from operator import methodcaller
 from typing import Any, Iterable
 
 import torch
@@ -21,9 +23,17 @@ _SEQUENCES = (list, tuple, set, frozenset, deque)
 
 def every_owner() -> list[Any]:
     """The modules and optimizers of this process."""
-    # One call into C, so that no thread runs while we refer to the tuples that it is building.
-    objects, again = tee(chain.from_iterable(starmap(gc.get_objects, [()])))
-    return list(compress(objects, map(issubclass, map(type, again), repeat(_OWNERS))))
+    objects: list[Any] = []
+    owners: list[Any] = []
+    are_owners = map(issubclass, map(type, objects), repeat(_OWNERS))
+    steps = [
+        partial(objects.extend, chain.from_iterable(starmap(gc.get_objects, [()]))),
+        partial(owners.extend, compress(objects, are_owners)),
+        objects.clear,
+    ]
+    # In one call into C: a thread that ran between them could fail to resize a tuple that we hold.
+    list(map(methodcaller("__call__"), steps))
+    return owners
 
 
 class Kept:

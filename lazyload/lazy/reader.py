@@ -34,6 +34,7 @@ class Reader:
         self, specs: TensorSpecs, options: ReadOptions, progress: Progress, is_strict: bool = False
     ) -> None:
         self.is_strict, self.unknown_operations = is_strict, 0
+        self.keeps_rereads = False  # a tensor that operations read twice stays in memory
         self._specs, self._options, self._progress = specs, options, progress
         self._lock, self._pid = threading.RLock(), os.getpid()
         self.tensors: dict[int, Callable[[], Any]] = {}  # weak references, by their tensors' ids
@@ -78,7 +79,7 @@ class Reader:
 
     def close(self) -> None:
         """A later read still works, but keeps no file open."""
-        with self._lock:
+        with self._own_lock():
             self._is_closed = True
             self._progress.close()
             self._progress = Progress()
@@ -92,9 +93,7 @@ class Reader:
                 )
 
     def _use(self, action: Callable[[Executor], None]) -> None:
-        if self._pid != os.getpid():  # neither the lock nor the engine's buffers survive a fork
-            self._lock, self._pid, self._executor = threading.RLock(), os.getpid(), None
-        with self._lock:
+        with self._own_lock():
             if self._executor is None:
                 tensors = distinct(self._specs)
                 self._executor = Executor(tensors, self._options, self._progress, calculate)
@@ -105,6 +104,13 @@ class Reader:
                 raise
             if self._is_closed:
                 self._executor.rest()
+
+    def _own_lock(self) -> threading.RLock:
+        """A fork leaves behind the thread that may hold the lock, and the engine's buffers."""
+        if self._pid != os.getpid():
+            self._lock, self._executor, self._progress = threading.RLock(), None, Progress()
+            self._pid = os.getpid()
+        return self._lock
 
     def _drop_executor(self) -> None:
         executor, self._executor = self._executor, None

@@ -73,9 +73,9 @@ def _overlapping(lazies: Sequence[Wrapper]) -> list[list[Wrapper]]:
 def _copied(views: Sequence[View]) -> list[View] | None:
     """The same views, on a new buffer that holds just what they need."""
     first, buffer = views[0], views[0].buffer
-    if any(view.buffer is not buffer for view in views):
+    if any(view.buffer.dtype is not buffer.dtype for view in views):
         return None
-    if len(set(views)) == 1 and not may_overlap(*first.geometry[:2]):
+    if len({view.geometry for view in views}) == 1 and not may_overlap(*first.geometry[:2]):
         dense = operations.copy(first, operations.like(first, buffer.dtype), buffer.device)
         return [dense] * len(views) if dense else None
     start = first.geometry.offset

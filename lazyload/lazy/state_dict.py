@@ -54,7 +54,7 @@ class LazyStateDict(Dict[str, torch.Tensor]):
             self._reader.close()
 
     def _is_used_elsewhere(self) -> bool:
-        """Whether more than this dict refers to its tensors. A search takes tens of milliseconds."""
+        """Whether more than this dict refers to its tensors. It can save a slow search."""
         own = Counter(map(id, self.values()))
         tensors = [object(), *live_tensors(self._reader)]
         unused, *counts = map(sys.getrefcount, tensors)
