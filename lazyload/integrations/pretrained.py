@@ -10,34 +10,32 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from lazyload.api.arguments import BUFFER_SIZE, AnyPath, parse_reading
+from lazyload.api.arguments import parse_reading
 from lazyload.api.lazy import require_lazy_tensors
+from lazyload.api.options import AnyPath, ReadingOptions, names_in, takes
 from lazyload.errors import UsageError
-from lazyload.integrations.outline import remote_folder, write_outline
+from lazyload.integrations.stub_snapshot import remote_folder, write_stub_snapshot
 from lazyload.integrations.weights import Weights
 from lazyload.storage import scheme_of
 
 FRAMEWORKS = ("diffusers", "transformers")
 
 
+@takes(ReadingOptions)
 def from_pretrained(
     cls: Any,
     path: AnyPath,
     *args: Any,
-    verify: bool = True,
-    io: str = "auto",
-    buffer_size: int | str = BUFFER_SIZE,
-    progress: bool | None = None,
     **kwargs: Any,
 ) -> Any:
     """Returns what `cls.from_pretrained(path, *args, **kwargs)` does, with the weights streamed.
 
     `cls` is a model or Auto class of transformers, or a model or pipeline class of diffusers.
-    `verify`, `io`, `buffer_size` and `progress` are those of `load_tp_checkpoint`.
     """
     require_lazy_tensors("from_pretrained")
     frameworks = _frameworks_of(cls)
-    weights = Weights(parse_reading(verify, io, buffer_size), progress)
+    options = {name: kwargs.pop(name) for name in names_in(ReadingOptions) if name in kwargs}
+    weights = Weights(parse_reading(options), options.get("progress"))
     with ExitStack() as stack:
         integrations = [importlib.import_module(f"lazyload.integrations.{n}") for n in frameworks]
         for integration in integrations:
@@ -46,27 +44,33 @@ def from_pretrained(
         if remote is None:
             return cls.from_pretrained(path, *args, **kwargs)
         root = stack.enter_context(tempfile.TemporaryDirectory(prefix="lazyload-"))
-        weights.remote = write_outline(remote, kwargs.get("subfolder") or "", Path(root))
+        weights.remote = write_stub_snapshot(remote, kwargs.get("subfolder") or "", Path(root))
         result = cls.from_pretrained(root, *args, **kwargs)
     _rename_source(result, root, str(remote.path if scheme_of(os.fsdecode(path)) else path))
     return result
 
 
 def _rename_source(result: Any, root: str, name: str) -> None:
-    """A model records where it came from, and the outline is gone by now."""
+    """A model records where it came from, and the stub snapshot is gone by now."""
+
+    def is_stale(text: object) -> bool:
+        return str(text).startswith(root)
+
+    def renamed(text: object) -> str:
+        return name + str(text)[len(root) :]
+
     first = result[0] if isinstance(result, tuple) else result
     parts = [first, *getattr(first, "components", {}).values()]
     for part in parts:
         for holder in part.modules() if hasattr(part, "modules") else [part]:
             config = getattr(holder, "config", None)
-            old = str(getattr(config, "_name_or_path", ""))
-            if old.startswith(root) and hasattr(holder, "register_to_config"):
-                holder.register_to_config(_name_or_path=name + old[len(root) :])
-            elif config is not None and old.startswith(root):
-                config._name_or_path = name + old[len(root) :]
-            old = str(getattr(holder, "__dict__", {}).get("name_or_path", ""))
-            if old.startswith(root):
-                holder.name_or_path = name + old[len(root) :]
+            if hasattr(holder, "register_to_config"):
+                stale = {key: text for key, text in holder.config.items() if is_stale(text)}
+                holder.register_to_config(**{key: renamed(text) for key, text in stale.items()})
+            elif config is not None and is_stale(getattr(config, "name_or_path", None)):
+                config.name_or_path = renamed(config.name_or_path)
+            if is_stale(getattr(holder, "__dict__", {}).get("name_or_path")):
+                holder.name_or_path = renamed(holder.name_or_path)
 
 
 def _frameworks_of(cls: Any) -> list[str]:
