@@ -9,7 +9,7 @@ CSRC := $(wildcard csrc/*.?pp csrc/*/*.?pp)
 NATIVE := setup.py $(CSRC)
 CXX_FILES := $(CSRC) $(wildcard tests/engine/*.cpp tests/engine/standin/*.cpp fuzz/*.cpp)
 
-.PHONY: demo test test-old test-slow test-sat test-vllm gpu-test gpu lint benchmark fuzz minio
+.PHONY: demo test test-old test-slow test-programs test-lazy-minimum test-sat test-vllm gpu-test gpu lint benchmark fuzz minio
 
 demo: .venv/.installed
 	.venv/bin/python -m benchmarks.job --ranks 2 --layers 1
@@ -23,6 +23,12 @@ test-old: .venv-old/.installed minio
 test-slow: .venv/.installed .venv-old/.installed minio
 	.venv/bin/python -m pytest -m slow
 	.venv-old/bin/python -m pytest -m slow tests/formats/test_large.py
+
+test-programs: .venv/.installed
+	.venv/bin/python -m pytest -n 2 -m 'programs or not programs' tests/lazy/test_programs.py
+
+test-lazy-minimum: .venv-lazy/.installed
+	.venv-lazy/bin/python -m pytest tests/lazy tests/model/test_hooks.py tests/model/test_dtensor.py
 
 test-sat: .venv-sat/.installed
 	.venv-sat/bin/python -m pytest -m sat
@@ -84,6 +90,14 @@ minio:
 	$(PYTHON_OLD) -m venv .venv-old
 	.venv-old/bin/pip install --quiet torch==1.12.1 'numpy<2'
 	.venv-old/bin/pip install --quiet --editable '.[test]'
+	touch $@
+
+# The oldest torch with lazy tensors. PyPI has only its CUDA build, which takes gigabytes more.
+.venv-lazy/.installed: pyproject.toml $(NATIVE)
+	$(or $(CONDA),$(error This needs micromamba, mamba or conda)) create --quiet --yes \
+		--prefix "$(CURDIR)/.venv-lazy" --override-channels --channel conda-forge \
+		python=3.11 'pytorch=2.4.*=cpu_generic*' pip
+	.venv-lazy/bin/pip install --quiet --editable . pytest hypothesis
 	touch $@
 
 # The versions that GLM-130B was released with.

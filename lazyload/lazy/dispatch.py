@@ -11,7 +11,14 @@ from lazyload.core.text import log
 from lazyload.lazy import lock, operations
 from lazyload.lazy.buffer import make_real
 from lazyload.lazy.copying import fill
-from lazyload.lazy.wrapper import Wrapper, as_detached, as_view, lazies_among
+from lazyload.lazy.wrapper import (
+    Wrapper,
+    as_detached,
+    as_other_dtype,
+    as_view,
+    inherit_requires_grad,
+    lazies_among,
+)
 from lazyload.runtime import devices, memory, torch_private
 
 Tensor, aten = torch.Tensor, torch.ops.aten
@@ -24,7 +31,7 @@ def run_operator(func: Any, args: Any, kwargs: Any) -> Any:
         # Under inference_mode, such as narrow and to arrive whole.
         if func not in _HANDLERS and _is_composite(func):
             composite = torch_private.DispatchKey.CompositeImplicitAutograd
-            return torch_private.run_kernel(func)(composite, *args, **kwargs)
+            return inherit_requires_grad(torch_private.run_kernel(func)(composite, *args, **kwargs))
         handler = _HANDLERS.get(func) or (_take_view if func.is_view else None)
         result = handler(func, args, kwargs) if handler else None
         return _with_real_tensors(func, args, kwargs) if result is None else result
@@ -48,7 +55,7 @@ def _take_view(func: Any, args: Any, kwargs: Any) -> Any:
     if not isinstance(lazy, Wrapper):
         return None
     if func is aten.view.dtype:
-        return as_detached(lazy, operations.view_as_dtype(lazy._view, args[1]))
+        return as_other_dtype(lazy, operations.view_as_dtype(lazy._view, args[1]))
     result = func(operations.as_meta(lazy._view), *args[1:], **kwargs)
     is_list = isinstance(result, (list, tuple))
     metas = result if is_list else [result]

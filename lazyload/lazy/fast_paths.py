@@ -12,7 +12,13 @@ import torch
 
 from lazyload.lazy import operations
 from lazyload.lazy.buffer import View
-from lazyload.lazy.wrapper import Wrapper, as_detached, as_view
+from lazyload.lazy.wrapper import (
+    Wrapper,
+    as_detached,
+    as_other_dtype,
+    as_view,
+    inherit_requires_grad,
+)
 from lazyload.runtime import devices, torch_private
 
 Tensor = torch.Tensor
@@ -42,15 +48,17 @@ def run_fast_path(func: Any, args: Any, kwargs: Any) -> Any:
     if not _are_simple(values) or torch_private.count_dispatch_modes():
         return None
     if func is Tensor.view and len(values) == 1 and type(values[0]) is torch.dtype:
-        return as_detached(lazy, operations.view_as_dtype(view, values[0]))
+        return as_other_dtype(lazy, operations.view_as_dtype(view, values[0]))
     found = fast_path(view, *rest, **kwargs)
     if found is view:
         return lazy
     if found is None or (lazy.requires_grad and torch.is_grad_enabled()):
         return None
     if type(found) is list:
-        return tuple(as_view(lazy, each, has_siblings=True) for each in found)
-    return as_view(lazy, found) if found.buffer is view.buffer else type(lazy)(found)
+        result = tuple(as_view(lazy, each, has_siblings=True) for each in found)
+    else:
+        result = as_view(lazy, found) if found.buffer is view.buffer else type(lazy)(found)
+    return inherit_requires_grad(result) if lazy.requires_grad else result
 
 
 def _join(func: Any, tensors: Any, dim: Any = 0, **others: Any) -> Any:

@@ -89,8 +89,22 @@ def as_view(parent: Wrapper, view: View, has_siblings: bool = False) -> Any:
             creation = "MULTI_OUTPUT_NODE"
     if base is None:
         base, parent._has_views = parent, True
-    tensor = type(parent)(view, Lineage(root, counter, base, creation))
-    return tensor.requires_grad_() if base.requires_grad else tensor
+    return type(parent)(view, Lineage(root, counter, base, creation))
+
+
+def inherit_requires_grad(values: Any) -> Any:
+    """For views that autograd did not see being made."""
+    for lazy in lazies_among(values):
+        if lazy._lineage.base is not None and lazy._lineage.base.requires_grad:
+            lazy.requires_grad_()
+    return values
+
+
+def as_other_dtype(parent: Wrapper, view: View) -> Any:
+    """Unlike other aliases, it is an inference tensor just if it is made in that mode."""
+    root, counter, _, _ = parent._lineage
+    counter = None if torch.is_inference_mode_enabled() else counter or object()
+    return type(parent)(view, Lineage(root, counter))
 
 
 def as_detached(parent: Wrapper, view: View, shares_counter: bool = True) -> Any:

@@ -10,7 +10,7 @@ import warnings
 from random import Random
 
 import torch
-from support import cut, random, save, save_shards
+from support import cut, random, raw_bytes, save, save_shards
 from torch import nn
 
 import lazyload
@@ -207,9 +207,31 @@ def draw_line(draw, variables, weights):
 
 
 def values_of(tensor):
-    """Through a copy, which leaves a lazy tensor lazy. All NaNs are alike."""
+    """Through a copy, which leaves a lazy tensor lazy."""
     with torch.no_grad():
-        return repr(torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor).tolist())
+        return _bytes_of(torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor))
+
+
+def draw_copy(draw):
+    """Gives what a copy leaves in a larger tensor, of which the target is a strided view."""
+    seed = draw.random()
+
+    def copied(tensor):
+        own, rank = Random(seed), tensor.dim()
+        order, step = own.sample(range(rank), rank), own.randint(1, 2)
+        dtype = own.choice([tensor.dtype, torch.float16, torch.bfloat16, torch.float64])
+        base = torch.zeros([tensor.shape[axis] * step + 1 for axis in order], dtype=dtype)
+        target = base[(slice(1, None, step),) * rank].permute([*map(order.index, range(rank))])
+        with torch.no_grad():
+            target.copy_(tensor)
+        return _bytes_of(base)
+
+    return copied
+
+
+def _bytes_of(tensor):
+    """All NaNs are alike."""
+    return raw_bytes(tensor.nan_to_num(0.125, torch.inf, -torch.inf))
 
 
 def describe(tensor):
@@ -267,11 +289,11 @@ def _check(draw, checkpoints, lines):
         for _ in range(draw.randint(1, 12)):
             step(draw_line(draw, eager.variables, weights))
             compare(lazy, eager, describe, layout_of)
-        compare(lazy, eager, values_of)
+        compare(lazy, eager, draw_copy(draw))
         if draw.random() < 0.7:
             _check_consequences(draw, lazy, eager, step)
             return
-        # At the block's end, a parameter that is a slice parts from the tensor that it was cut from.
+        # At the block's end, a parameter that is a slice parts from the whole tensor.
         for name, tensor in list(eager.variables.items()):
             is_whole = (
                 tensor.nbytes == tensor.untyped_storage().nbytes() and not tensor.storage_offset()
