@@ -19,10 +19,8 @@ from lazyload.api.arguments import (
 )
 from lazyload.api.rank import in_turn, open_rank
 from lazyload.core.collector import collector_paused
-from lazyload.engine.executor import Executor
-from lazyload.errors import CheckpointError
+from lazyload.core.text import log
 from lazyload.model.report import LoadReport
-from lazyload.planning.requests import plan_reads
 
 if TYPE_CHECKING:
     import torch
@@ -67,20 +65,18 @@ def load_into(
     from lazyload.distributed.group import membership
     from lazyload.distributed.meeting import meet
     from lazyload.model.fill import fill_model
-    from lazyload.model.hooks import find_hooks
     from lazyload.model.match import match_model
     from lazyload.model.placement import model_requests
+    from lazyload.model.tensors import find_tensors, has_dtensors
     from lazyload.runtime import devices
-    from lazyload.runtime.calculate import calculate
     from lazyload.runtime.compare import same_values
-    from lazyload.runtime.sink import TensorSink
 
     check_turns(concurrency, timeout)
     member = membership(group)
     with ExitStack() as afterwards, meet(member, concurrency, timeout) as meeting:
         with collector_paused():
-            hooks = find_hooks(model)
-            if hooks.has_dtensors and world_size is None and rank is None:
+            tensors = find_tensors(model)
+            if world_size is None and rank is None and has_dtensors(tensors):
                 world_size = 1  # a DTensor is a part of the whole tensor
             target, reading = (
                 parse_target(world_size, dtype, quantize),
@@ -93,33 +89,27 @@ def load_into(
             match = match_model(
                 opened.catalog.name,
                 model,
-                hooks,
+                tensors,
                 opened.specs,
                 states,
                 strict,
                 partial(same_values, reading),
             )
             wanted = model_requests(match, place, target.dtype)
-            plan = plan_reads(wanted.requests, wanted.other_needs)
-        with in_turn(meeting, opened, plan, reading, progress) as turn:
+        with in_turn(meeting, opened, wanted.plan, reading, progress) as turn:
             afterwards.enter_context(_model_at_risk())
-            if hooks.must_run:
-                from lazyload.model.through_hooks import load_through_hooks
-
-                return load_through_hooks(
-                    model, match, wanted, opened.specs, opened.module_versions, strict, *turn
-                )
-            with Executor(plan.requests, *turn, calculate) as executor:
-                fill_model(match, wanted, lambda to: executor.run(plan.requests, TensorSink(to)))
-    return match.report
+            return fill_model(match, wanted, opened.module_versions, *turn)
 
 
 @contextmanager
 def _model_at_risk() -> Iterator[None]:
+    """The error keeps its type, since callers catch some by it, such as CUDA's out of memory."""
+    note = "The model is partly overwritten. Load it again before use."
     try:
         yield
     except Exception as error:
-        kind = CheckpointError if isinstance(error, CheckpointError) else RuntimeError
-        raise kind(
-            f"{error}\nThe model is partly overwritten. Load it again before use."
-        ) from error
+        if error.args == (str(error),):
+            error.args = (f"{error}\n{note}",)
+        else:
+            log.warning(note)
+        raise

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import Iterable, NamedTuple
 
 import torch
 
 from lazyload.core.manifest import Shape
 from lazyload.model.tensors import ModelTensor
-from lazyload.runtime.memory import is_wrapper, reach, storage_of
+from lazyload.runtime.memory import reach, storage_id
 
 
 class Alias(NamedTuple):
@@ -46,10 +45,7 @@ def find_aliases(
 
 
 def _storage_id(entry: ModelTensor) -> int:
-    if not (entry.fault or entry.is_untied or is_wrapper(entry.tensor)):
-        with suppress(NotImplementedError):  # old versions give a meta tensor no storage
-            return int(storage_of(entry.tensor)._cdata)
-    return id(entry)
+    return id(entry) if entry.fault or entry.is_untied else storage_id(entry.tensor)
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:

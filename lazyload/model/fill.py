@@ -2,76 +2,107 @@
 
 from __future__ import annotations
 
-from typing import Callable
+from typing import Any
 
 import torch
 
 from lazyload.core.text import log
+from lazyload.engine.engine import ReadOptions
+from lazyload.engine.executor import Executor
+from lazyload.engine.progress import Progress
 from lazyload.model.match import Match
-from lazyload.model.placement import Placement, Wanted
-from lazyload.model.report import LoadReport, log_leftovers, rename_advice
+from lazyload.model.placement import Placement, Wanted, parts_of
+from lazyload.model.report import LoadReport, log_leftovers, mismatch, rename_advice
 from lazyload.model.tensors import ModelTensor, is_unwritten
+from lazyload.model.wiring import warn_of_padded_ties
 from lazyload.runtime import devices, memory, places
+from lazyload.runtime.calculate import calculate
+from lazyload.runtime.dtensor import local_tensor
+from lazyload.runtime.set_data import set_data
+from lazyload.runtime.sink import TensorSink
 
 
-def fill_model(match: Match, wanted: Wanted, read: Callable[[list[torch.Tensor]], None]) -> None:
-    """`read` fills one tensor for each of the requests."""
-    unset = unset_buffers(match)
-    memory.mark_written(holder.get() for entry in match.loaded for holder in entry.holders)
-    targets, arriving = [], []
-    for entry in match.loaded:
-        placement = wanted.placements[entry]
-        if placement.keeps(entry):
-            targets.append(entry.target)
-            continue
-        targets.append(placement.allocate(entry.tensor))
-        if entry.tensor.device == placement.device:  # frees the old one now: both may not fit
-            entry.put(targets[-1])
-        else:
-            arriving.append((entry, targets[-1]))
-    on_host = places.allocate(list(wanted.on_host.values()), devices.CPU)
-    read(targets + on_host)
-
-    by_name = dict(zip(wanted.on_host, on_host))
-    for extra in match.extra_states:
-        extra.module.set_extra_state(extra.value(by_name))
+def fill_model(
+    match: Match, wanted: Wanted, versions: dict[str, Any], reading: ReadOptions, progress: Progress
+) -> LoadReport:
+    """`versions` are the modules' versions that the checkpoint records."""
+    report, unset = match.report, _unset_buffers(match)
+    on_host = _run_requests(match, wanted, reading, progress)
     for entry, spec in match.long_tables.items():
-        take_repeated(entry, by_name[spec.name], wanted.placements[entry])
-    for entry, new in arriving:
-        entry.put(new)
-    memory.mark_written(entry.tensor for entry, _ in arriving)  # it is no emptied model now
+        _take_repeated(entry, on_host[spec.name], wanted.placements[entry])
+    blank = _place_others(match, wanted)
+    _connect(match, wanted)
+    if match.hooks.prefixes:
+        from lazyload.model.through_hooks import run_hooks
+
+        extra_states = {extra.name: extra.value(on_host) for extra in match.extra_states}
+        report, unwritten = run_hooks(match, blank, extra_states, versions, reading, progress)
+        for entry in unwritten.intersection(blank):
+            set_data(entry.tensor, memory.empty_like(entry.tensor, device="meta"))
+        _connect(match, wanted)
+        unset = [entry for entry in unset if entry in unwritten or entry not in match.hooked]
+        if match.strict and any(report):
+            raise mismatch(match.source, report, [], match.has_any(report), is_unchanged=False)
+    else:
+        for extra in match.extra_states:
+            extra.module.set_extra_state(extra.value(on_host))
+    _warn(match, wanted, report, unset)
+    return report
+
+
+def _run_requests(
+    match: Match, wanted: Wanted, reading: ReadOptions, progress: Progress
+) -> dict[str, torch.Tensor]:
+    """Fills all that no hook can change, in one run. Returns the tensors of `wanted.on_host`."""
+    entries = [entry for entry in match.loaded if entry not in match.hooked]
+    memory.mark_written(holder.get() for entry in entries for holder in entry.holders)
+    targets: list[torch.Tensor] = []
+    arriving = {}  # they stay as they are if the read fails
+    for entry in entries:
+        placement = wanted.placements[entry]
+        if not placement.keeps(entry):
+            arriving[entry] = placement.allocate(entry.tensor)
+            if entry.tensor.device == placement.device:  # frees the old one now: both may not fit
+                entry.put(arriving.pop(entry))
+        targets += (part for _, part in parts_of(arriving.get(entry, entry.tensor)))
+    on_host = places.allocate(list(wanted.on_host.values()), devices.CPU)
+    with Executor(wanted.requests, reading, progress, calculate) as executor:
+        executor.run(wanted.requests, TensorSink(targets + on_host))
+    targets.clear()  # FSDP2 may pad or pin each shard into new memory
+    for entry in list(arriving):
+        entry.put(arriving.pop(entry))
+    return dict(zip(wanted.on_host, on_host))
+
+
+def _place_others(match: Match, wanted: Wanted) -> list[ModelTensor]:
+    """Moves and casts what is not loaded yet. Returns the meta tensors that hooks may fill."""
+    for entry, (device, dtype) in wanted.shapeless.items():
+        set_data(entry.tensor, memory.empty((0,), dtype, device))
+    blank = []
     for entry, placement in wanted.placements.items():
         old = entry.tensor
-        if not old.is_meta and (old.device, old.dtype) != placement:
-            entry.put(old.data.to(*placement))
-    finish_model(match, wanted, match.report, unset)
+        if old.is_meta:
+            if entry in match.hooked and entry not in match.long_tables:
+                entry.put(placement.allocate(old))
+                blank.append(entry)
+        elif placement.converts(entry) or (entry in match.hooked and not entry.is_writable):
+            values = placement.allocate(old)
+            memory.copy_bits(local_tensor(old).detach(), local_tensor(values))
+            entry.put(values)
+    return blank
 
 
-def finish_model(
-    match: Match, wanted: Wanted, report: LoadReport, unset: list[ModelTensor]
-) -> None:
+def _connect(match: Match, wanted: Wanted) -> None:
     for entry, alias in wanted.aliases.items():
         if alias:
             entry.put(alias.view())
     for entry in match.tensors:
-        for holder in entry.adopted:
-            holder.set(entry.tensor)
-    if report.missing_keys and not match.has_any(report):
-        log.warning("Nothing was loaded, since no name matches. %s", rename_advice(report))
-    stale = [entry for entry, alias in wanted.aliases.items() if not alias]
-    on_meta = [entry for entry in match.tensors if entry.tensor.is_meta]
-    log_leftovers(
-        report,
-        unrestored=match.unrestored,
-        untied=match.untied,
-        on_meta=[entry.name for entry in on_meta],
-        stale=[entry.name for entry in stale if not entry.tensor.is_meta],
-        unset=[entry.name for entry in unset if not entry.tensor.is_meta],
-    )
+        if entry.adopted or entry.fsdp:
+            entry.connect()
 
 
-def unset_buffers(match: Match) -> list[ModelTensor]:
-    filled = {*match.loaded, *match.long_tables}
+def _unset_buffers(match: Match) -> list[ModelTensor]:
+    filled = {*match.long_tables, *(entry for entry in match.loaded if entry not in match.hooked)}
     return [
         entry
         for entry in (match.tensors if match.is_emptied else ())
@@ -80,10 +111,26 @@ def unset_buffers(match: Match) -> list[ModelTensor]:
     ]
 
 
-def take_repeated(entry: ModelTensor, table: torch.Tensor, placement: Placement) -> None:
+def _take_repeated(entry: ModelTensor, table: torch.Tensor, placement: Placement) -> None:
     """GLM's converter repeats the rotary table. Any other long one is another model's."""
     rows = table.view(-1, len(entry.tensor))
     if (rows == rows[0]).all():
         entry.put(rows[0].to(*placement, copy=True))
     else:
         log.warning("%r has another size in the checkpoint, and is not loaded.", entry.name)
+
+
+def _warn(match: Match, wanted: Wanted, report: LoadReport, unset: list[ModelTensor]) -> None:
+    if report.missing_keys and not match.has_any(report):
+        log.warning("Nothing was loaded, since no name matches. %s", rename_advice(report))
+    warn_of_padded_ties(match.tensors)
+    stale = [entry for entry, alias in wanted.aliases.items() if not alias]
+    on_meta = [entry for entry in match.tensors if entry.tensor.is_meta and entry.is_held]
+    log_leftovers(
+        report,
+        unrestored=match.unrestored,
+        untied=match.untied,
+        on_meta=[entry.name for entry in on_meta],
+        stale=[entry.name for entry in stale if not entry.tensor.is_meta],
+        unset=[entry.name for entry in unset if not entry.tensor.is_meta],
+    )

@@ -8,9 +8,9 @@ from typing import Any, Callable, Mapping
 import torch
 
 from lazyload.model.extra_state import ExtraState, find_extra_states
-from lazyload.model.hooks import Hooks
+from lazyload.model.hooks import Hooks, find_hooks
 from lazyload.model.report import LoadReport, mismatch
-from lazyload.model.tensors import HOOKS_MAY_MEND, ModelTensor, find_tensors, looks_emptied
+from lazyload.model.tensors import HOOKS_MAY_MEND, ModelTensor, ModelTensors, looks_emptied
 from lazyload.model.ties import SameValues, restore_declared, untie_different
 from lazyload.planning.specs import TensorSpec, TensorSpecs
 from lazyload.runtime.cast import cast_refusal
@@ -24,10 +24,15 @@ MAY_BE_MISSING = (*ROTARY_TABLES, "num_batches_tracked")
 @dataclass(frozen=True)
 class Match:
     source: str
+    model: torch.nn.Module
+    hooks: Hooks
+    specs: TensorSpecs
+    strict: bool
     named: dict[str, ModelTensor]  # by their names in the state dict
     tensors: list[ModelTensor]  # all of the model's
     loaded: dict[ModelTensor, TensorSpec]
-    pending: set[ModelTensor]  # those that only the model's own loading code can match
+    hooked: set[ModelTensor]  # those whose values only the model's own loading code can tell
+    unmatched_specs: TensorSpecs  # those that such code may take under other names
     long_tables: dict[ModelTensor, TensorSpec]  # rotary tables that may be the model's, repeated
     extra_states: list[ExtraState]
     extra_specs: dict[str, TensorSpec]
@@ -45,16 +50,16 @@ class Match:
 def match_model(
     source: str,
     model: torch.nn.Module,
-    hooks: Hooks,
+    found: ModelTensors,
     specs: TensorSpecs,
     saved_states: Callable[[], Mapping[str, Any]],
     strict: bool,
     same_values: SameValues,
 ) -> Match:
     """Changes nothing in the model."""
-    is_emptied = looks_emptied(model)
-    declared = restore_declared(model, find_tensors(model), is_emptied)
-    (named, tensors), untied = untie_different(model, declared, specs, same_values)
+    hooks, is_emptied = find_hooks(model), looks_emptied(model)
+    found, untied = untie_different(model, found, specs, same_values)
+    (named, tensors), left_untied = restore_declared(model, found, specs, same_values, is_emptied)
     common = {name: entry for name, entry in named.items() if name in specs}
     loaded: dict[ModelTensor, TensorSpec] = {}
     long_tables, faults = {}, []
@@ -80,20 +85,29 @@ def match_model(
             *([n for n in names if not n.startswith(exempt)] for names in (missing, unexpected))
         )
     )
-    pending = {e for name, e in named.items() if name.startswith(hooks.prefixes)} - {*loaded}
+    hooked = {
+        entry
+        for name, entry in (named.items() if hooks.prefixes else ())
+        if name.startswith(hooks.rewriting if entry in loaded else hooks.prefixes)
+    }
     if faults or (strict and any(report)):
         raise mismatch(source, report, faults, bool(common))
     return Match(
         source,
+        model,
+        hooks,
+        specs,
+        strict,
         named,
         tensors,
         loaded,
-        pending,
+        hooked,
+        {name: specs[name] for name in unexpected if name.startswith(hooks.rewriting)},
         long_tables,
         extra_states,
         extra_specs,
         unrestored,
-        untied,
+        untied + left_untied,
         is_emptied,
         report,
     )

@@ -33,15 +33,25 @@ def mismatch(
     if unexpected:
         lines.append(f"Unexpected in the checkpoint: {name_tensors(unexpected)}")
     if faults:
-        lines += ["Mismatched:", *(f"  {fault}" for fault in faults[:MAX_LISTED])]
-        if len(faults) > MAX_LISTED:
-            lines.append(f"  and {len(faults) - MAX_LISTED:,} more")
+        lines += ["Mismatched:", *_listed(faults)]
         lines.append("Check that world_size and quantize are those that the model was built for.")
     elif _find_rename(report) or not has_common_names:
         lines.append(rename_advice(report))
     else:
         lines.append("Pass strict=False to load the tensors that both have.")
     return CheckpointError("\n".join(lines))
+
+
+def refusal(source: str, faults: Sequence[str]) -> CheckpointError:
+    head = f"{source} can't be loaded into the model as it is, so the model is unchanged."
+    return CheckpointError("\n".join([head, *_listed(faults)]))
+
+
+def _listed(faults: Sequence[str]) -> list[str]:
+    lines = [f"  {fault}" for fault in faults[:MAX_LISTED]]
+    if len(faults) > MAX_LISTED:
+        lines.append(f"  and {len(faults) - MAX_LISTED:,} more")
+    return lines
 
 
 def rename_advice(report: LoadReport) -> str:

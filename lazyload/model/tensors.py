@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from lazyload.errors import UsageError
+from lazyload.model import framework
 from lazyload.model.extra_state import EXTRA_STATE
+from lazyload.runtime import torch_private
+from lazyload.runtime.dtensor import is_dtensor, local_tensor
 from lazyload.runtime.memory import is_backed, is_expanded, is_wrapper
+from lazyload.runtime.set_data import set_data
 
 COMPUTED = "the model computes it in state_dict(), so it can't be filled in place"
 SHAPELESS = "a lazy module's parameter has no shape yet; run the model once first"
@@ -24,8 +29,8 @@ class Holder(NamedTuple):
 
     @property
     def table(self) -> dict[str, torch.Tensor]:
-        module = self.module
-        return module._parameters if self.key in module._parameters else module._buffers  # type: ignore[return-value]
+        parameters = torch_private.own_parameters(self.module)
+        return parameters if self.key in parameters else torch_private.own_buffers(self.module)  # type: ignore[no-any-return]
 
     def get(self) -> torch.Tensor:
         return self.table[self.key]
@@ -44,36 +49,35 @@ class ModelTensor:
     tensor: torch.Tensor
     holders: list[Holder] = field(default_factory=list)
     fault: str = ""  # why it can't be loaded
-    is_untied: bool = False  # `tensor` stays with other holders, and is only a pattern here
-    adopted: list[Holder] = field(default_factory=list)  # to be tied to it, once it is filled
+    is_untied: bool = False  # its memory stays with another tensor
+    adopted: list[Holder] = field(default_factory=list)  # they hold another object until `connect`
+    fsdp: list[Any] = field(default_factory=list)  # FSDP2's records of it
 
     @property
     def is_writable(self) -> bool:
         return not (self.is_untied or is_expanded(self.tensor))
 
     @property
-    def target(self) -> torch.Tensor:
-        """What to write to, so as to fill it in place."""
-        return self.tensor if is_wrapper(self.tensor) else self.tensor.data
+    def is_held(self) -> bool:
+        """A hook may have put another object in its place."""
+        return any(holder.table.get(holder.key) is self.tensor for holder in self.holders)
 
     def put(self, values: torch.Tensor) -> None:
-        """Makes every holder show these values, keeping the ties, attributes and requires_grad."""
-        old = self.tensor
-        if not (
-            old.is_meta or self.is_untied or is_wrapper(old)
-        ) and torch._has_compatible_shallow_copy_type(old, values):
-            for held in map(Holder.get, self.holders):
-                held.grad, held.data = None, values
-            return
-        new = values  # a meta tensor rejects `.data =`
-        if is_wrapper(old) and isinstance(old, nn.Parameter):
-            new = nn.Parameter(values, old.requires_grad)
-        elif isinstance(old, nn.Parameter):
-            new = torch.Tensor._make_subclass(type(old), values, old.requires_grad)
-        new.__dict__.update({**old.__dict__, **new.__dict__} if is_wrapper(old) else old.__dict__)
-        for holder in self.holders:
-            holder.set(new)
-        self.tensor, self.is_untied = new, False
+        """Gives it new memory. The objects stay, so whatever refers to them sees the values."""
+        held = [self.tensor, *map(Holder.get, self.holders)]
+        for tensor in {id(each): each for each in held}.values():
+            tensor.grad = None
+            set_data(tensor, values)
+        self.is_untied = False
+        self.connect()
+
+    def connect(self) -> None:
+        """Makes the holders that it adopted, and FSDP2, refer to it and to its present memory."""
+        for holder in self.adopted:
+            holder.set(self.tensor)
+        self.holders, self.adopted = self.holders + self.adopted, []
+        if self.fsdp:
+            torch_private.refresh_fsdp(self.fsdp)
 
 
 class ModelTensors(NamedTuple):
@@ -81,30 +85,57 @@ class ModelTensors(NamedTuple):
     every: list[ModelTensor]  # non-persistent buffers too
 
 
+def check_model(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    for module in model.modules():
+        if type(module).__name__ == "FullyShardedDataParallel":
+            raise UsageError(
+                "The model is wrapped in FullyShardedDataParallel, whose flat parameters only "
+                "collectives can fill. Call load_into before wrapping it, or shard it with "
+                "torch.distributed.fsdp.fully_shard, which load_into fills shard by shard."
+            )
+
+
 def find_tensors(model: nn.Module) -> ModelTensors:
+    check_model(model)
+    state = model.state_dict(keep_vars=True)  # first, since FSDP2 reshards for it
     found: dict[object, ModelTensor] = {}
     by_object: dict[int, ModelTensor] = {}
     for prefix, module in model.named_modules():
-        for key, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if tensor is not None:
-                name, fault = f"{prefix}.{key}" if prefix else key, _fault(tensor)
-                identity = id(tensor) if fault else _identity(tensor)
-                entry = found.setdefault(identity, ModelTensor(name, tensor, [], fault))
-                entry.holders.append(Holder(module, key))
-                by_object[id(tensor)] = entry
-    for module in filter(_is_offloaded, model.modules()):
+        records = torch_private.fsdp_records(module)
+        for table in (torch_private.own_parameters(module), torch_private.own_buffers(module)):
+            for key, tensor in table.items():
+                if tensor is not None:
+                    name, fault = f"{prefix}.{key}" if prefix else key, _fault(tensor)
+                    identity = id(tensor) if fault else _identity(tensor)
+                    entry = found.setdefault(identity, ModelTensor(name, tensor, [], fault))
+                    entry.holders.append(Holder(module, key))
+                    if key in records:
+                        entry.fsdp.append(records[key])
+                    by_object[id(tensor)] = entry
+    for module in filter(framework.is_offloaded, model.modules()):
         for tensor in (*module.parameters(), *module.buffers()):
             if tensor.is_meta:
                 by_object[id(tensor)].fault = OFFLOADED
 
     named = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
+    for name, tensor in state.items():
         if isinstance(tensor, torch.Tensor) and name.rpartition(".")[2] != EXTRA_STATE:
             known = by_object.get(id(tensor)) or (
                 not _fault(tensor) and found.get(_identity(tensor))
             )
             named[name] = known or ModelTensor(name, tensor, [], COMPUTED)
     return ModelTensors(named, list(found.values()))
+
+
+def has_dtensors(tensors: ModelTensors) -> bool:
+    return any(is_dtensor(entry.tensor) for entry in tensors.every)
+
+
+def saved_prefix(module_name: str) -> str:
+    """What a module's names begin with in the state dict."""
+    return f"{module_name}.".replace(torch_private.CHECKPOINT_WRAPPER, "").lstrip(".")
 
 
 def looks_emptied(model: nn.Module) -> bool:
@@ -121,14 +152,15 @@ def looks_emptied(model: nn.Module) -> bool:
 
 
 def is_unwritten(tensor: torch.Tensor) -> bool:
-    if tensor.is_inference() or getattr(tensor, "_is_hf_initialized", False):
+    if tensor.is_inference() or framework.is_initialized(tensor):
         return False
-    return tensor._version == 0
+    return not torch_private.version_of(tensor)
 
 
 def _fault(tensor: torch.Tensor) -> str:
     if isinstance(tensor, (nn.UninitializedParameter, nn.UninitializedBuffer)):
         return SHAPELESS
+    tensor = local_tensor(tensor)
     if tensor.layout is not torch.strided or tensor.is_quantized:
         return NOT_DENSE
     if is_wrapper(tensor):
@@ -137,11 +169,6 @@ def _fault(tensor: torch.Tensor) -> str:
     if tensor.device.type in ("cpu", "cuda") and not is_backed(tensor):
         return "the model's tensor has had its memory freed, as FSDP and offloading do"
     return ""
-
-
-def _is_offloaded(module: nn.Module) -> bool:
-    hook = vars(module).get("_hf_hook")
-    return any(getattr(each, "offload", False) is True for each in getattr(hook, "hooks", [hook]))
 
 
 def _identity(tensor: torch.Tensor) -> object:

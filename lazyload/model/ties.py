@@ -2,33 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Callable, Iterator
+from typing import Callable
 
+import torch
 from torch import nn
 
-from lazyload.model.tensors import Holder, ModelTensor, ModelTensors
+from lazyload.model import framework
+from lazyload.model.tensors import Holder, ModelTensor, ModelTensors, saved_prefix
 from lazyload.planning.specs import TensorSpec, TensorSpecs
+from lazyload.runtime import torch_private
+from lazyload.runtime.dtensor import is_dtensor
+from lazyload.runtime.memory import is_wrapper
 
 SameValues = Callable[[TensorSpec, TensorSpec], bool]
-
-
-def restore_declared(model: nn.Module, tensors: ModelTensors, is_emptied: bool) -> ModelTensors:
-    """accelerate's init_empty_weights, and to_empty(), undo a transformers model's ties."""
-    entry_of = {holder: entry for entry in tensors.every for holder in entry.holders}
-    merged: dict[ModelTensor, ModelTensor] = {}
-    for holders in _declared(model):
-        source, target = (entry_of.get(holder) for holder in holders)
-        if not source or not target or source is target or source.fault or target.fault:
-            continue
-        a, b = source.tensor, target.tensor
-        is_alike = (type(a), a.shape, a.dtype, a.device) == (type(b), b.shape, b.dtype, b.device)
-        if is_alike and (is_emptied or a.is_meta):
-            source.adopted += target.holders + target.adopted
-            entry_of.update(dict.fromkeys(source.adopted, source))
-            merged = {old: source if new is target else new for old, new in merged.items()}
-            merged[target] = source
-    named = {name: merged.get(entry, entry) for name, entry in tensors.named.items()}
-    return ModelTensors(named, [entry for entry in tensors.every if entry not in merged])
 
 
 def untie_different(
@@ -49,42 +35,88 @@ def untie_different(
     named, every = dict(tensors.named), list(tensors.every)
     untied: list[str] = []
     for entry, (first, *others) in groups.items():
-        taken = set(_holders(model, first)) if others else set()
         for names in others:
             holders = _holders(model, names)
-            if taken.intersection(holders) or not {*entry.holders, *entry.adopted} >= {*holders}:
+            staying = [holder for holder in entry.holders if holder not in holders]
+            pair = f"{first[0]!r} and {names[0]!r}"
+            if not {*entry.holders} >= holders or holders & _holders(model, first) or not staying:
+                entry.fault = f"{pair} are one layer of the model, but differ in the checkpoint"
+            elif entry.fsdp:
                 entry.fault = (
-                    f"{first[0]!r} and {names[0]!r} are one layer of the model, but differ in the "
-                    "checkpoint"
+                    f"{pair} differ in the checkpoint, but FSDP2 has sharded them as one; untie "
+                    "them before fully_shard (in transformers, set tie_word_embeddings=False)"
                 )
-                break
-            taken.update(holders)
-            entry.holders = [holder for holder in entry.holders if holder not in holders]
-            entry.adopted = [holder for holder in entry.adopted if holder not in holders]
-            every.append(ModelTensor(names[0], entry.tensor, holders, is_untied=True))
-            named.update(dict.fromkeys(names, every[-1]))
-            untied += (f"{name} from {first[0]}" for name in names)
+            else:
+                entry.holders, entry.tensor = staying, staying[0].get()
+                every.append(_untied(names[0], list(holders), entry))
+                named.update(dict.fromkeys(names, every[-1]))
+                untied += (f"{name} from {first[0]}" for name in names)
     return ModelTensors(named, every), untied
 
 
-def _declared(model: nn.Module) -> Iterator[list[Holder]]:
-    for module in model.modules():
-        for target, source in (vars(module).get("all_tied_weights_keys") or {}).items():
-            yield _holders(module, [source, target])
-        if getattr(getattr(module, "config", None), "tie_word_embeddings", False):
-            head = getattr(module, "get_output_embeddings", lambda: None)()
-            if head is not None and hasattr(module, "get_input_embeddings"):
-                table = module.get_input_embeddings()  # type: ignore[operator]
-                yield [Holder(table, "weight"), Holder(head, "weight")]
+def restore_declared(
+    model: nn.Module,
+    tensors: ModelTensors,
+    specs: TensorSpecs,
+    same_values: SameValues,
+    is_emptied: bool,
+) -> tuple[ModelTensors, list[str]]:
+    """accelerate's init_empty_weights, and to_empty(), undo a transformers model's ties.
+
+    Also gives the names that stay untied, since they differ in the checkpoint.
+    """
+    named, every = tensors
+    pairs = {
+        (saved_prefix(f"{prefix}.{source}")[:-1], saved_prefix(f"{prefix}.{target}")[:-1]): None
+        for prefix, module in model.named_modules()
+        for source, target in framework.declared_ties(module)
+    }
+    untied = []
+    for source_name, target_name in pairs:
+        source, target = named.get(source_name), named.get(target_name)
+        if not source or not target or source is target or not _can_tie(source, target):
+            continue
+        if not (is_emptied or source.tensor.is_meta):
+            continue
+        saved = [
+            next((specs[name] for name in named if named[name] is entry and name in specs), None)
+            for entry in (source, target)
+        ]
+        if saved[0] and saved[1] and not same_values(saved[0], saved[1]):
+            untied.append(f"{target_name} from {source_name}")
+            continue
+        source.adopted += target.holders + target.adopted
+        source.fsdp += target.fsdp
+        named = {name: source if entry is target else entry for name, entry in named.items()}
+        every = [entry for entry in every if entry is not target]
+    return ModelTensors(named, every), untied
 
 
-def _holders(model: nn.Module, names: list[str]) -> list[Holder]:
+def _can_tie(*entries: ModelTensor) -> bool:
+    kinds = [
+        (type(t), t.shape, t.dtype, t.device, is_dtensor(t) and (t.device_mesh, t.placements))  # type: ignore[attr-defined]
+        for t in (entry.tensor for entry in entries if not (entry.fault or entry.is_untied))
+    ]
+    return len(kinds) == 2 and kinds[0] == kinds[1]
+
+
+def _untied(name: str, holders: list[Holder], other: ModelTensor) -> ModelTensor:
+    """It keeps its object, unless that is the other's too."""
+    old = holders[0].get()
+    if not {id(each.get()) for each in holders} & {id(each.get()) for each in other.holders}:
+        return ModelTensor(name, old, holders, is_untied=True)
+    new: torch.Tensor = old.detach()
+    if isinstance(old, nn.Parameter) and is_wrapper(old):
+        new = nn.Parameter(new, old.requires_grad)
+    elif isinstance(old, nn.Parameter):
+        new = torch_private.make_subclass(type(old), new, old.requires_grad)
+    vars(new).update({**vars(old), **vars(new)})
+    return ModelTensor(name, new, is_untied=True, adopted=holders)
+
+
+def _holders(model: nn.Module, names: list[str]) -> set[Holder]:
     """A name that a hook made up leads to a holder that holds nothing."""
-    holders = []
-    for name in names:
-        module, (*path, key) = model, name.split(".")
-        for step in path:
-            inner = module._modules.get(step)
-            module = module if inner is None else inner
-        holders.append(Holder(module, key))
-    return holders
+    # A wrapper and the module inside it have one prefix, and the inner one comes later.
+    modules = {saved_prefix(n): each for n, each in model.named_modules(remove_duplicate=False)}
+    parts = (name.rpartition(".") for name in names)
+    return {Holder(modules.get(path + dot, model), key) for path, dot, key in parts}

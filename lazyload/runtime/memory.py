@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any, Iterable, Sequence
 
 import torch
 
 from lazyload.errors import UsageError
+from lazyload.runtime import torch_private
 
 # DeepSpeed's zero.Init and accelerate replace torch.empty with one that picks another dtype or
 # device, and the engine writes to the pointer as it is.
@@ -63,6 +65,14 @@ def reach(tensor: torch.Tensor) -> int:
 
 def storage_of(tensor: torch.Tensor) -> Any:
     return tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else tensor.storage()
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """The same for a tensor and its views. One without a storage has an id of its own."""
+    if not is_wrapper(tensor):
+        with suppress(RuntimeError):  # it is sparse, or a meta tensor of an old torch
+            return int(torch_private.storage_handle(storage_of(tensor)))
+    return id(tensor)
 
 
 def is_backed(tensor: torch.Tensor) -> bool:

@@ -1,8 +1,11 @@
 """Sharded models on four real ranks. The answer is the whole tensor that torch gathers."""
 
+import itertools
+
 import torch
 import torch.distributed as dist
 from ranks import run_ranks
+from runs import counted_runs
 from support import assert_same, bytes_read, needs_lazy_tensors, save
 from torch import nn
 
@@ -100,6 +103,37 @@ def fill_by_load_state_dict(rank, path):
 def test_load_state_dict_takes_whole_lazy_tensors(tmp_path):
     outcomes = run_ranks(fill_by_load_state_dict, save(network().state_dict(), tmp_path / "a.pt"))
     assert [outcome.error for outcome in outcomes] == [""] * 4
+
+
+def count_runs(rank, path, buffers):
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    counts = []
+    for device, has_hook in itertools.product(("cpu", "meta"), (False, True)):
+        model = blank(shard(network(device), "dp", 2))
+        if has_hook:
+            model.register_load_state_dict_pre_hook(lambda *_: None)
+        with counted_runs() as runs:
+            lazyload.load_into(model, path)
+        counts.append(len(runs))
+        assert_same(gathered(model), network().state_dict())
+        torch.testing.assert_close(model(torch.ones(3, 6)), network()(torch.ones(3, 6)))
+
+        model, mesh = nn.Module(), init_device_mesh("cpu", (2,))
+        zeros = torch.zeros(7, 16, device=device)
+        model.register_buffer("table", distribute_tensor(zeros, mesh, [Shard(0)]))
+        lazyload.load_into(model, buffers)
+        assert torch.equal(model.table.full_tensor(), network()[1].weight)
+    return counts
+
+
+def test_a_sharded_load_makes_few_runs_and_buffers_may_be_the_only_dtensors(tmp_path):
+    path = save(network().state_dict(), tmp_path / "a.pt")
+    buffers = save({"table": network()[1].weight.detach()}, tmp_path / "b.pt")
+    for outcome in run_ranks(count_runs, path, buffers, size=2):
+        assert outcome.error == ""
+        assert outcome.value[::2] == [1, 1]
+        assert max(outcome.value) <= 3
 
 
 def fill_flat(rank, path):

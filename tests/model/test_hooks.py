@@ -1,8 +1,12 @@
 """Models with loading code of their own. The answer is what load_state_dict gives."""
 
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
-from support import assert_same, flip_byte_of, needs_lazy_tensors, random, refused, save
+from runs import counted_runs
+from support import assert_same, flip_byte_of, module_of, needs_lazy_tensors, random, refused, save
 from torch import nn
 
 import lazyload
@@ -188,3 +192,167 @@ def test_an_override_without_strict_on_a_model_built_for_inference(tmp_path):
     lazyload.load_into(model, save(expected, tmp_path / "a.pt"))
     assert_same(model.state_dict(), expected)
     assert type(model.turned) is torch.Tensor
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("kind", ["pre", "post"])
+def test_meta_tensors_of_any_value_arrive_under_a_hook(tmp_path, kind, mode):
+    saved = {"nan": torch.full((3,), float("nan")), "count": torch.arange(3), "none": random(0)}
+    with mode():
+        model = module_of(saved, "meta")
+    getattr(model, f"register_load_state_dict_{kind}_hook")(lambda *_: None)
+    lazyload.load_into(model, save(saved, tmp_path / "a.pt"), device="cpu")
+    assert model.nan.isnan().all()
+    assert_same(model.state_dict(), saved, ignore=["nan"])
+
+
+def in_a_thread(weight, values):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(weight.detach().copy_, torch.cat([0 * values[:1], values, 0 * values[:1]]))
+
+
+WRITES = {
+    "copy": lambda weight, values: weight[1:3].copy_(values),
+    "data": lambda weight, values: weight.data[1:3].copy_(values + 0),
+    "index": lambda weight, values: weight.data.__setitem__(slice(1, 3), values),
+    "out": lambda weight, values: torch.mul(values, 1, out=weight.data[1:3]),
+    "numpy": lambda weight, values: (
+        weight.detach().numpy().__setitem__(slice(1, 3), values.numpy())
+    ),
+    "thread": in_a_thread,
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("write", WRITES)
+def test_a_meta_parameter_that_a_hook_fills_in_part_has_zeros_elsewhere(tmp_path, write, mode):
+    class Padded(nn.Linear):
+        def _load_from_state_dict(self, state, prefix, *_):
+            WRITES[write](self.weight, state["rows"])
+            self.bias.sum()  # only read
+
+    rows = random(2, 3, dtype=torch.float32)
+    with torch.no_grad() if write == "thread" else mode():  # a mode is its thread's own
+        model = Padded(3, 4, device="meta")
+        lazyload.load_into(model, save({"rows": rows}, tmp_path / "a.pt"), device="cpu")
+    assert torch.equal(model.weight, nn.functional.pad(rows, (0, 0, 1, 1)))
+    assert model.bias.is_meta
+
+
+def test_an_integer_tensor_that_a_hook_excuses_stays_on_the_meta_device(tmp_path):
+    model = module_of({"a": random(2), "count": torch.arange(3)}, "meta")
+    model.register_load_state_dict_post_hook(lambda _, keys: keys.missing_keys.clear())
+    lazyload.load_into(model, save({"a": random(2)}, tmp_path / "a.pt"), device="cpu")
+    assert model.count.is_meta
+
+
+def layers_with(kind, count=12):
+    model = nn.Sequential(
+        *(Fused() if kind == "override" else nn.Linear(3, 8) for _ in range(count))
+    )
+    for module in [model] if kind == "root" else model:
+        if kind == "post":
+            module.register_load_state_dict_post_hook(lambda *_: None)
+        elif kind != "override":
+            module.register_load_state_dict_pre_hook(lambda *_: None)
+    return model
+
+
+@pytest.mark.parametrize("kind", ["root", "pre", "post", "override"])
+def test_a_hooked_load_makes_few_runs(tmp_path, kind):
+    saved = layers_with(kind).state_dict()
+    if kind == "override":
+        saved = {f"{n}.{half}": random(4, 3) for n in range(12) for half in ("gate", "up")}
+    model, path = layers_with(kind), save(saved, tmp_path / "a.pt")
+    with counted_runs() as runs:
+        lazyload.load_into(model, path)
+    assert_same(model.state_dict(), loaded(layers_with(kind), saved))
+    assert 1 <= len(runs) <= 3
+
+
+def spying_model(seen):
+    """Its code looks at the weights at every chance, also through memory that torch can't watch."""
+
+    def look(*_):
+        seen.append([layer.weight.tolist() for layer in model])
+
+    def peek(*_):
+        seen.append([array.tolist() for array in arrays])
+
+    class Spy(nn.Linear):
+        def _load_from_state_dict(self, *args):
+            super()._load_from_state_dict(*args)
+            peek()
+
+    class Nesting(nn.Linear):
+        def _load_from_state_dict(self, state, prefix, *_):
+            inner = nn.Linear(2, 2)
+            inner.weight, inner.bias = self.weight, self.bias
+            inner.load_state_dict({name[len(prefix) :]: t for name, t in state.items()})
+            peek()
+
+    class Root(nn.Sequential):
+        def load_state_dict(self, state, strict=True):
+            outcome = super().load_state_dict(state, strict)
+            peek()
+            return outcome
+
+    torch.manual_seed(0)
+    model = Root(*(kind(2, 2) for kind in [nn.Linear, nn.Linear, Spy, Nesting] + [nn.Linear] * 2))
+    arrays = [layer.weight.detach().numpy() for layer in model]
+    model[1].register_load_state_dict_pre_hook(look)
+    model[4].register_load_state_dict_post_hook(peek)
+    return model
+
+
+def test_loading_code_sees_what_it_would_under_load_state_dict(tmp_path):
+    saved = {name: tensor + 1 for name, tensor in spying_model([]).state_dict().items()}
+    seen, expected = [], []
+    model = spying_model(seen)
+    lazyload.load_into(model, save(saved, tmp_path / "a.pt"))
+    spying_model(expected).load_state_dict(saved)
+    assert seen == expected
+    assert len(seen) == 5
+    assert [len(m._load_state_dict_post_hooks) for m in (model, model[4])] == [0, 1]
+
+
+def test_copies_to_one_memory_keep_their_order(tmp_path):
+    def overlapping():
+        model, memory = layers_with("root", 2), torch.zeros(12, 3)
+        model[0].weight.data, model[1].weight.data = memory[4:], memory[:8]
+        return model
+
+    saved, model = layers_with("root", 2).state_dict(), overlapping()
+    lazyload.load_into(model, save(dict(reversed(saved.items())), tmp_path / "a.pt"))
+    assert_same(model.state_dict(), loaded(overlapping(), saved))
+
+
+def test_damage_is_an_error_though_a_hook_catches_it(tmp_path):
+    def look(*_):
+        with contextlib.suppress(RuntimeError):
+            model[0].weight.sum()
+
+    model, saved = layers_with("root", 2), layers_with("root", 2).state_dict()
+    model[1].register_load_state_dict_pre_hook(look)
+    path = save({**saved, "0.weight": torch.full((8, 3), 1e6)}, tmp_path / "a.pt")
+    with refused("overflow float16"):
+        lazyload.load_into(model.half(), path)
+
+
+@pytest.mark.parametrize("where", ["hook", "copy"])
+def test_running_out_of_memory_under_a_hook_keeps_its_type(tmp_path, where):
+    def fail(*_):
+        raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+
+    class Full(nn.Parameter):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            if func is torch.Tensor.copy_:
+                fail()
+            return nn.Parameter.__torch_function__(func, types, args, kwargs or {})
+
+    model = nn.Linear(3, 4)
+    model.weight = Full(model.weight.data)
+    model.register_load_state_dict_pre_hook(fail if where == "hook" else lambda *_: None)
+    with pytest.raises(torch.cuda.OutOfMemoryError, match="partly overwritten"):
+        lazyload.load_into(model, save(nn.Linear(3, 4).state_dict(), tmp_path / "a.pt"))

@@ -1,0 +1,31 @@
+"""What a framework knows of its models. No other module of this layer reads its attributes."""
+
+from __future__ import annotations
+
+from typing import Iterator
+
+import torch
+from torch import nn
+
+
+def declared_ties(module: nn.Module) -> Iterator[tuple[str, str]]:
+    """Each source with a name that should share its tensor. Both are relative to the module."""
+    for target, source in (vars(module).get("all_tied_weights_keys") or {}).items():
+        yield source, target
+    if getattr(getattr(module, "config", None), "tie_word_embeddings", False):
+        head = getattr(module, "get_output_embeddings", lambda: None)()
+        if head is not None and hasattr(module, "get_input_embeddings"):
+            table = module.get_input_embeddings()  # type: ignore[operator]
+            names = {inner: name for name, inner in module.named_modules()}
+            yield f"{names.get(table)}.weight", f"{names.get(head)}.weight"
+
+
+def is_initialized(tensor: torch.Tensor) -> bool:
+    """transformers marks what it has loaded or initialized."""
+    return bool(getattr(tensor, "_is_hf_initialized", False))
+
+
+def is_offloaded(module: nn.Module) -> bool:
+    """Whether accelerate keeps the module's weights elsewhere, and brings them for each call."""
+    hook = vars(module).get("_hf_hook")
+    return any(getattr(each, "offload", False) is True for each in getattr(hook, "hooks", [hook]))

@@ -1,0 +1,86 @@
+"""Refuses changes that an optimizer, FSDP2 or DistributedDataParallel could not follow."""
+
+from __future__ import annotations
+
+import gc
+from typing import Iterable, Iterator
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lazyload.core.text import log, name_tensors
+from lazyload.model.tensors import Holder, ModelTensor
+from lazyload.runtime import memory, torch_private
+from lazyload.runtime.dtensor import is_dtensor
+
+# Before this version FSDP2 pads a shard again at every chance, into new memory.
+FSDP_KEEPS_PADDING = (2, 10)
+
+
+def wiring_faults(
+    model: nn.Module, tensors: Iterable[ModelTensor], converted: set[ModelTensor]
+) -> Iterator[str]:
+    """`converted` are those that get another device or dtype."""
+    wrappers = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
+    replicated = {id(parameter) for module in wrappers for parameter in module.parameters()}
+    for entry in tensors:
+        if not entry.fault and (fault := _fault(entry, entry in converted, replicated)):
+            yield f"{entry.name}: {fault}"
+
+
+def warn_of_padded_ties(tensors: Iterable[ModelTensor]) -> None:
+    names = [entry.name for entry in tensors if _is_padded_tie(entry)]
+    if names:
+        log.warning(
+            "FSDP2 sharded each name of these ties by itself, and unevenly: %s. They train "
+            "correctly, but casting or moving the model with .to() would untie them. To be safe, "
+            "tie them before fully_shard (in transformers, call model.tie_weights()).",
+            name_tensors(names),
+        )
+
+
+def _fault(entry: ModelTensor, is_converted: bool, replicated: set[int]) -> str:
+    tensor, dropped = entry.tensor, tuple(map(Holder.get, entry.adopted))
+    needs_memory = is_converted or not entry.is_writable
+    if needs_memory and memory.is_wrapper(tensor) and not is_dtensor(tensor):
+        return (
+            f"only a {type(tensor).__name__} knows how to make another, so it can't be moved, "
+            "cast, untied or taken off the meta device here; do that first"
+        )
+    if is_converted and any(map(torch_private.fsdp_has_run, entry.fsdp)):
+        return (
+            "FSDP2 fixed its dtype and device at the model's first forward pass; load without "
+            "dtype and device, or load before the model runs"
+        )
+    if _is_padded_tie(entry) and torch_private.VERSION < FSDP_KEEPS_PADDING:
+        return (
+            "it is tied, but FSDP2 sharded each of its names by itself, and unevenly; tie them "
+            "before fully_shard (in transformers, call model.tie_weights())"
+        )
+    if (is_converted and id(tensor) in replicated) or replicated.intersection(map(id, dropped)):
+        return (
+            "DistributedDataParallel would stop averaging its gradient once it is moved, cast, "
+            "tied or untied; call load_into before wrapping the model"
+        )
+    if any(map(_is_optimized, dropped)) and not _is_optimized(tensor):
+        return (
+            "the load ties or unties it, and an optimizer that exists already would not train it; "
+            "build the optimizer after load_into"
+        )
+    return ""
+
+
+def _is_padded_tie(entry: ModelTensor) -> bool:
+    return len(entry.fsdp) > 1 and any(map(torch_private.fsdp_pads, entry.fsdp))
+
+
+def _is_optimized(tensor: torch.Tensor) -> bool:
+    """Whether it is in an optimizer's parameter group. Only the garbage collector can tell."""
+    if not tensor.requires_grad:
+        return False
+    lists = {id(each): each for each in gc.get_referrers(tensor) if type(each) is list}
+    if not lists:
+        return False
+    groups = (each for each in gc.get_referrers(*lists.values()) if type(each) is dict)
+    return any("lr" in group and id(group.get("params")) in lists for group in groups)

@@ -1,0 +1,175 @@
+"""Every private API of torch that lazyload uses. No other module names one.
+
+Each is looked up at its first use, so a torch that has renamed it gives an error that says so.
+Write `torch_private.name` where it is used: importing the name would look it up too early.
+"""
+
+from __future__ import annotations
+
+import importlib
+import re
+from functools import reduce
+from operator import attrgetter
+from typing import Any, Callable
+
+import torch
+
+from lazyload.errors import UsageError
+
+VERSION = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+
+# By our name, the module and the path in it.
+_GLOBALS = {
+    "can_set_data": "torch:_has_compatible_shallow_copy_type",
+    "count_dispatch_modes": "torch:_C._len_torch_dispatch_stack",
+    "forbid_data_ptr": "torch:_C._set_throw_on_mutable_data_ptr",
+    "make_subclass": "torch:Tensor._make_subclass",
+    "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
+    "no_subclass_functions": "torch:_C.DisableTorchFunctionSubclass",
+    "no_torch_function": "torch:_C._disabled_torch_function_impl",
+    "parse_to": "torch:_C._nn._parse_to",
+    "swap_tensor_impl": "torch:_C._swap_tensor_impl",
+    "tree_leaves": "torch.utils._pytree:tree_leaves",
+    "tree_map_only": "torch.utils._pytree:tree_map_only",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _GLOBALS:
+        raise AttributeError(name)
+    module, path = _GLOBALS[name].split(":")
+    try:
+        found = reduce(getattr, path.split("."), importlib.import_module(module))
+    except (AttributeError, ImportError):
+        raise _missing(f"{module}.{path}") from None
+    globals()[name] = found  # later uses don't come here
+    return found
+
+
+def _attribute(owner: str, name: str) -> Callable[[Any], Any]:
+    get = attrgetter(name)
+
+    def checked(instance: Any) -> Any:
+        try:
+            return get(instance)
+        except AttributeError:
+            raise _missing(f"{owner}.{name}") from None
+
+    return checked
+
+
+own_buffers = _attribute("Module", "_buffers")
+own_parameters = _attribute("Module", "_parameters")
+schema_of = _attribute("OpOverload", "_schema")
+
+
+def _missing(name: str) -> UsageError:
+    return UsageError(
+        f"lazyload needs {name}, which torch {torch.__version__} does not have. Upgrade lazyload, "
+        "or install an earlier torch."
+    )
+
+
+# What follows is for filling a model.
+
+CAN_SET_DATA = "_has_compatible_shallow_copy_type"  # the operator that `tensor.data = ...` asks
+CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module."  # in a module's name, but not in the state dict
+# The Python modules whose loading code leaves a state dict's names and values as they are. The
+# norms' deals with files from before torch 0.4, and with the counter that may be missing.
+KNOWN_LOADERS = (
+    "torch.nn.modules.module",
+    "torch.nn.modules.batchnorm",
+    "torch.nn.modules.instancenorm",
+    "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
+)
+_FSDP = ("torch.distributed.fsdp._fully_shard.", "torch.distributed._composable.fsdp.")
+
+fsdp_offloads = _attribute("FSDPParam", "offload_to_cpu")
+storage_handle = _attribute("Storage", "_cdata")
+version_of = _attribute("Tensor", "_version")
+
+
+def load_post_hooks(module: torch.nn.Module) -> dict[int, Any]:
+    return _attribute("Module", "_load_state_dict_post_hooks")(module)  # type: ignore[no-any-return]
+
+
+def loaders_of(module: torch.nn.Module) -> list[Any]:
+    """The code that load_state_dict hands a module's part of the state dict to."""
+    hooks, method = _attributes(module, "_load_state_dict_pre_hooks", "_load_from_state_dict")
+    return [*hooks.values(), method]
+
+
+def is_known_loader(hook: Any) -> bool:
+    return _origin(hook) in KNOWN_LOADERS or is_fsdp_hook(hook)
+
+
+def module_versions(state: Any) -> dict[str, Any]:
+    return getattr(state, "_metadata", {})  # an override of state_dict() may give a plain dict
+
+
+def set_module_versions(state: Any, versions: dict[str, Any]) -> None:
+    state._metadata = versions
+
+
+def swap_contents(tensor: Any, values: Any) -> None:
+    """As torch.utils.swap_tensors, but `tensor` keeps its attributes, hooks and weak references."""
+    other = values.detach().requires_grad_(tensor.requires_grad)
+    __getattr__("swap_tensor_impl")(tensor, other)
+    if type(tensor).__name__ == "DTensor":
+        tensor._local_tensor, tensor._spec = _attributes(other, "_local_tensor", "_spec")
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if hooks := _attribute("Tensor", name)(tensor):
+            setattr(tensor, name, hooks)  # registers them with the new contents
+
+
+def is_fsdp_hook(hook: Any) -> bool:
+    return _origin(hook).startswith(_FSDP)
+
+
+def fsdp_records(module: torch.nn.Module) -> dict[str, Any]:
+    """FSDP2's FSDPParam for each of a module's own parameters, by name.
+
+    Each leaves a hook on its module, so it is found even if a parent was given to fully_shard.
+    """
+    for base in type(module).__mro__:
+        if base.__name__ == "FSDPModule" and not is_fsdp_hook(base.reshard):  # type: ignore[attr-defined]
+            raise _missing(_FSDP[0][:-1])
+    hooks = filter(is_fsdp_hook, load_post_hooks(module).values())
+    records = [cell.cell_contents for hook in hooks for cell in hook.__closure__]
+    return {_attributes(record, "_module_info.param_name")[0]: record for record in records}
+
+
+def fsdp_has_run(record: Any) -> bool:
+    """The first forward pass fixes its dtypes, and those of the buffers that it gathers into."""
+    return bool(_attributes(record, "all_gather_outputs")[0]) or "orig_dtype" in vars(record)
+
+
+def fsdp_pads(record: Any) -> bool:
+    """Whether any rank's shard is shorter than the first rank's."""
+    padded, whole, mesh = _attributes(
+        record, "padded_sharded_param_size", "_orig_size", "mesh_info"
+    )
+    return bool(padded.numel() * getattr(mesh, "shard_mesh_size", 1) != whole.numel())
+
+
+def refresh_fsdp(records: list[Any]) -> None:
+    """Shows FSDP2 a parameter's new memory, as its own load hook does. It may pad or pin it.
+
+    A tie whose names were sharded one by one has several records. Each would pad a copy for
+    itself, and an optimizer would update only the last, so they all get the first one's.
+    """
+    for record in records:
+        holder, reset = _attributes(record, "_module_info", "reset_sharded_param")
+        (record._sharded_param_data,) = _attributes(records[0], "_sharded_param_data")
+        record.sharded_param = getattr(holder.module, holder.param_name)
+        reset()
+
+
+def _attributes(instance: Any, *names: str) -> list[Any]:
+    return [_attribute(type(instance).__name__, name)(instance) for name in names]
+
+
+def _origin(hook: Any) -> str:
+    """The Python module that it comes from. torch wraps a pre-hook in a class of its own."""
+    hook = getattr(hook, "hook", hook)
+    return getattr(getattr(hook, "func", hook), "__module__", None) or ""
