@@ -13,7 +13,8 @@ from typing import Any, Iterable, Iterator
 from lazyload.errors import Denied, Missing, RemoteError, UsageError
 from lazyload.storage import http
 from lazyload.storage.http import Reply, Route, route_to, with_retries
-from lazyload.storage.remote import RemoteStorage, is_plain_name, require_extra
+from lazyload.storage.names import is_safe_name
+from lazyload.storage.remote import RemoteStorage, require_extra
 
 SIGNATURE_SECONDS = 3600
 AWS_ENDPOINT = r"https://s3(-fips)?(\.[a-z0-9-]+)?\.amazonaws\.com"
@@ -77,7 +78,7 @@ class S3Storage(RemoteStorage):
         with self._lock:
             self._session, self._client = _new_session(), None
 
-    def refusal(self, name: str, reply: Reply) -> RemoteError:
+    def error_for(self, name: str, reply: Reply) -> RemoteError:
         if reply.code == "NoSuchBucket":
             return RemoteError(
                 f"{name} does not exist: there is no such bucket ({reply.summary}). Check its "
@@ -90,7 +91,7 @@ class S3Storage(RemoteStorage):
             else "Check the key, that the AWS credentials are current, and that they allow "
             "s3:GetObject and, for a folder, s3:ListBucket."
         )
-        return super().refusal(name, reply)
+        return super().error_for(name, reply)
 
     def list(self, path: str) -> Iterable[str]:
         return self._listing(path)
@@ -130,7 +131,7 @@ class S3Storage(RemoteStorage):
         if name not in self._listings:
             prefix = posixpath.join(self.inner(name), "")
             self._listings[name] = with_retries(
-                name, lambda: self._list_keys(name, prefix), _reply_of, self.refusal
+                name, lambda: self._list_keys(name, prefix), _reply_of, self.error_for
             )
         return self._listings[name]
 
@@ -143,7 +144,7 @@ class S3Storage(RemoteStorage):
                 found.setdefault(entry["Key"], False)
             found.update((entry["Prefix"][:-1], True) for entry in page.get("CommonPrefixes", ()))
         names = {key[len(prefix) :]: kind for key, kind in found.items() if key.startswith(prefix)}
-        return {name: kind for name, kind in names.items() if is_plain_name(name)}
+        return {name: kind for name, kind in names.items() if is_safe_name(name, listed=True)}
 
     def _connect(self) -> Any:
         with self._lock:
