@@ -58,7 +58,7 @@ class BatchingReader(Reader):
         else:
             self._storages.add(self._holding)
             self._requests += requests
-            self._targets += targets
+            self._targets += [target.detach() for target in targets]  # whatever becomes of them
 
     def flush(self) -> None:
         requests, targets = self._requests, self._targets

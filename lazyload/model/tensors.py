@@ -13,7 +13,7 @@ from lazyload.model import framework
 from lazyload.model.extra_state import EXTRA_STATE
 from lazyload.runtime import torch_private
 from lazyload.runtime.dtensor import is_dtensor, local_tensor
-from lazyload.runtime.memory import is_backed, is_expanded, is_wrapper
+from lazyload.runtime.memory import is_backed, is_wrapper, may_overlap
 from lazyload.runtime.set_data import set_data
 
 COMPUTED = "the model computes it in state_dict(), so it can't be filled in place"
@@ -55,7 +55,9 @@ class ModelTensor:
 
     @property
     def is_writable(self) -> bool:
-        return not (self.is_untied or is_expanded(self.tensor))
+        tensor = self.tensor
+        overlaps = not tensor.is_contiguous() and may_overlap(tensor.shape, tensor.stride())
+        return not (self.is_untied or overlaps)
 
     @property
     def is_held(self) -> bool:
@@ -64,6 +66,11 @@ class ModelTensor:
 
     def put(self, values: torch.Tensor) -> None:
         """Gives it new memory. The objects stay, so whatever refers to them sees the values."""
+        if self.tensor.is_meta and torch_private.is_view(self.tensor):
+            # Only a buffer can be a view. Its base would stay on meta, and mislead torch.compile.
+            view, self.tensor = self.tensor, self.tensor.detach()
+            vars(self.tensor).update(vars(view))
+            self.holders, self.adopted = [], self.holders + self.adopted
         held = [self.tensor, *map(Holder.get, self.holders)]
         for tensor in {id(each): each for each in held}.values():
             tensor.grad = None

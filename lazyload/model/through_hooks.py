@@ -46,6 +46,7 @@ def run_hooks(
         is_inference = any(not e.fault and e.tensor.is_inference() for e in match.tensors)
         with torch.inference_mode() if is_inference else nullcontext(), copies.watching():
             missing, unexpected = _load(model, state, copies.errors)
+        del state  # or the block's end would search the process for who keeps its tensors
         if reader.failure:
             raise reader.failure
         materialize_model(model)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from typing import Iterable, Iterator
 
 import torch
@@ -10,7 +9,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lazyload.core.text import log, name_tensors
-from lazyload.model.tensors import Holder, ModelTensor
+from lazyload.lazy.owners import every_owner
+from lazyload.model.tensors import ModelTensor
 from lazyload.runtime import memory, torch_private
 from lazyload.runtime.dtensor import is_dtensor
 
@@ -19,13 +19,14 @@ FSDP_KEEPS_PADDING = (2, 10)
 
 
 def wiring_faults(
-    model: nn.Module, tensors: Iterable[ModelTensor], converted: set[ModelTensor]
+    model: nn.Module, tensors: list[ModelTensor], converted: set[ModelTensor]
 ) -> Iterator[str]:
     """`converted` are those that get another device or dtype."""
     wrappers = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
     replicated = {id(parameter) for module in wrappers for parameter in module.parameters()}
+    optimized = _optimized() if any(entry.adopted for entry in tensors) else set()
     for entry in tensors:
-        if not entry.fault and (fault := _fault(entry, entry in converted, replicated)):
+        if not entry.fault and (fault := _fault(entry, entry in converted, replicated, optimized)):
             yield f"{entry.name}: {fault}"
 
 
@@ -40,8 +41,10 @@ def warn_of_padded_ties(tensors: Iterable[ModelTensor]) -> None:
         )
 
 
-def _fault(entry: ModelTensor, is_converted: bool, replicated: set[int]) -> str:
-    tensor, dropped = entry.tensor, tuple(map(Holder.get, entry.adopted))
+def _fault(
+    entry: ModelTensor, is_converted: bool, replicated: set[int], optimized: set[int]
+) -> str:
+    tensor, dropped = entry.tensor, {id(holder.get()) for holder in entry.adopted}
     needs_memory = is_converted or not entry.is_writable
     if needs_memory and memory.is_wrapper(tensor) and not is_dtensor(tensor):
         return (
@@ -58,12 +61,12 @@ def _fault(entry: ModelTensor, is_converted: bool, replicated: set[int]) -> str:
             "it is tied, but FSDP2 sharded each of its names by itself, and unevenly; tie them "
             "before fully_shard (in transformers, call model.tie_weights())"
         )
-    if (is_converted and id(tensor) in replicated) or replicated.intersection(map(id, dropped)):
+    if (is_converted and id(tensor) in replicated) or dropped & replicated:
         return (
             "DistributedDataParallel would stop averaging its gradient once it is moved, cast, "
             "tied or untied; call load_into before wrapping the model"
         )
-    if any(map(_is_optimized, dropped)) and not _is_optimized(tensor):
+    if dropped & optimized and id(tensor) not in optimized and tensor.requires_grad:
         return (
             "the load ties or unties it, and an optimizer that exists already would not train it; "
             "build the optimizer after load_into"
@@ -75,12 +78,8 @@ def _is_padded_tie(entry: ModelTensor) -> bool:
     return len(entry.fsdp) > 1 and any(map(torch_private.fsdp_pads, entry.fsdp))
 
 
-def _is_optimized(tensor: torch.Tensor) -> bool:
-    """Whether it is in an optimizer's parameter group. Only the garbage collector can tell."""
-    if not tensor.requires_grad:
-        return False
-    lists = {id(each): each for each in gc.get_referrers(tensor) if type(each) is list}
-    if not lists:
-        return False
-    groups = (each for each in gc.get_referrers(*lists.values()) if type(each) is dict)
-    return any("lr" in group and id(group.get("params")) in lists for group in groups)
+def _optimized() -> set[int]:
+    """The ids of the parameters that this process's optimizers have."""
+    optimizers = (each for each in every_owner() if isinstance(each, torch.optim.Optimizer))
+    groups = (group for each in optimizers for group in vars(each).get("param_groups", ()))
+    return {id(parameter) for group in groups for parameter in group["params"]}

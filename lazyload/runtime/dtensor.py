@@ -10,6 +10,7 @@ import torch
 
 from lazyload.core.strides import Box
 from lazyload.errors import CheckpointError
+from lazyload.runtime import torch_private
 
 Runs = List[Tuple[int, int]]  # of indexes along one axis
 
@@ -19,7 +20,7 @@ def is_dtensor(tensor: torch.Tensor) -> bool:
 
 
 def local_tensor(tensor: Any) -> torch.Tensor:
-    return tensor._local_tensor if is_dtensor(tensor) else tensor  # type: ignore[no-any-return]
+    return torch_private.local_shard(tensor) if is_dtensor(tensor) else tensor  # type: ignore[no-any-return]
 
 
 def local_boxes(tensor: Any) -> list[tuple[Box, Box]]:

@@ -86,13 +86,6 @@ def is_backed(tensor: torch.Tensor) -> bool:
         return False
 
 
-def is_expanded(tensor: torch.Tensor) -> bool:
-    """Whether it has less memory than elements."""
-    if tensor.is_contiguous():
-        return False
-    return any(n > 1 and stride == 0 for n, stride in zip(tensor.shape, tensor.stride()))
-
-
 def may_overlap(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """Whether two elements may share their memory, as in an expanded or an unfolded tensor."""
     covered = 1

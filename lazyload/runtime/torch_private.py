@@ -92,18 +92,17 @@ KNOWN_LOADERS = (
 _FSDP = ("torch.distributed.fsdp._fully_shard.", "torch.distributed._composable.fsdp.")
 
 fsdp_offloads = _attribute("FSDPParam", "offload_to_cpu")
+load_post_hooks = _attribute("Module", "_load_state_dict_post_hooks")
+local_shard = _attribute("DTensor", "_local_tensor")
 storage_handle = _attribute("Storage", "_cdata")
 version_of = _attribute("Tensor", "_version")
-
-
-def load_post_hooks(module: torch.nn.Module) -> dict[int, Any]:
-    return _attribute("Module", "_load_state_dict_post_hooks")(module)  # type: ignore[no-any-return]
+_load_method = _attribute("Module", "_load_from_state_dict")
+_load_pre_hooks = _attribute("Module", "_load_state_dict_pre_hooks")
 
 
 def loaders_of(module: torch.nn.Module) -> list[Any]:
     """The code that load_state_dict hands a module's part of the state dict to."""
-    hooks, method = _attributes(module, "_load_state_dict_pre_hooks", "_load_from_state_dict")
-    return [*hooks.values(), method]
+    return [*_load_pre_hooks(module).values(), _load_method(module)]
 
 
 def is_known_loader(hook: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -268,6 +269,18 @@ def test_a_hooked_load_makes_few_runs(tmp_path, kind):
         lazyload.load_into(model, path)
     assert_same(model.state_dict(), loaded(layers_with(kind), saved))
     assert 1 <= len(runs) <= 3
+
+
+def test_reads_under_a_hook_are_paced_and_counted(tmp_path):
+    model, progress = layers_with("root"), mock.MagicMock()
+    turn = progress.__enter__.return_value
+    turn.is_ahead.return_value = False
+    with mock.patch("lazyload.distributed.turns.show_progress", return_value=progress) as show:
+        lazyload.load_into(model, save(model.state_dict(), tmp_path / "a.pt"))
+    nbytes = sum(tensor.nbytes for tensor in model.state_dict().values())
+    assert show.call_args.args[1] == nbytes
+    assert sum(call.args[0] for call in turn.advance.call_args_list) == nbytes
+    assert turn.is_ahead.call_count >= turn.advance.call_count
 
 
 def spying_model(seen):

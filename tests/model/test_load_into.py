@@ -92,9 +92,11 @@ def test_values_take_the_parameters_dtype_unless_one_is_given(path, trained, dty
 
 def test_destinations_with_any_strides(tmp_path):
     weights = {"turned": random(30, 20), "part": random(4, 3), "expanded": random(5, 6)}
+    weights["unfolded"] = random(4, 3)
     model, around = module_of(weights), torch.ones(6, 9).half()
     model.turned.data, model.part.data = random(20, 30).t(), around[1:5, 2:5]
     model.expanded.data = random(1).expand(5, 6)
+    model.unfolded.data = random(6).unfold(0, 3, 1)
     lazyload.load_into(model, save(weights, tmp_path / "a.pt"))
     assert_same(model.state_dict(), weights)
     assert (around == 1).sum() == around.numel() - (weights["part"] != 1).sum()

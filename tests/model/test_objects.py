@@ -39,6 +39,14 @@ def test_a_meta_buffer_keeps_its_object(tmp_path):
     assert torch.equal(mean, expected.running_mean)
 
 
+def test_a_meta_buffer_that_is_a_view_does_not_keep_its_meta_base(tmp_path):
+    model, mask = nn.Module(), torch.ones(3, 3).tril().view(1, 3, 3)
+    model.register_buffer("mask", torch.ones(3, 3, device="meta").view(1, 3, 3))
+    lazyload.load_into(model, save({"mask": mask}, tmp_path / "a.pt"), device="cpu")
+    assert torch.equal(model.mask, mask)
+    assert model.mask._base is None  # torch.compile rebuilds a view from its base
+
+
 @pytest.fixture
 def two_heads(tmp_path):
     weights = {f"{n}.weight": random(4, 3, dtype=torch.float32) for n in range(2)}
