@@ -12,6 +12,7 @@ from typing import Collection, Sequence
 from lazyload.core.limits import MIB
 from lazyload.core.manifest import Source
 from lazyload.core.text import size
+from lazyload.core.training_state import is_training_file
 from lazyload.errors import CheckpointError
 from lazyload.formats.side_files import read_json
 from lazyload.layouts import (
@@ -26,7 +27,7 @@ from lazyload.layouts import (
     zero3,
 )
 from lazyload.layouts.corrections import HF_CONFIG
-from lazyload.layouts.huggingface.files import ADAPTER, INDEX_FILE, SET_FILE, TRAINING_FILE
+from lazyload.layouts.huggingface.files import ADAPTER, INDEX_FILE, SET_FILE, TRAINING_ARGS
 from lazyload.storage.base import Folder
 from lazyload.storage.local import LOCAL
 
@@ -44,10 +45,6 @@ TOO_MANY = f"past {MAX_NAMES:,} names or {MAX_DEPTH} levels"
 _BOOKKEEPING = re.compile(
     rf"latest|{megatron.TRACKER}|{dcp.METADATA}|{dcp.RANK_METADATA}|fsdp_config\.json"
     r"|checklist\.chk|__pycache__"
-)
-_TRAINING = re.compile(
-    rf"(?!training_args)(?:{TRAINING_FILE})|.*optim_states\.pt|distrib_optim\.pt"
-    r"|(optim|extra_state)_world_size_.*"
 )
 _LOGS = re.compile(r"runs|logs?|wandb|tensorboard")
 # Beside the new files, a load could take these instead.
@@ -160,11 +157,11 @@ def _look(around: Surroundings, folder: Folder, name: str, is_top: bool) -> Fold
 
 
 def _file_reason(around: Surroundings, name: str, nbytes: int, is_top: bool) -> str | None:
-    if _TRAINING.fullmatch(name):
+    if is_training_file(name):
         return TRAINING
     if _SHARD.fullmatch(name) or _COPY_FILE.fullmatch(name):
         return COPIES
-    is_weights = _WEIGHTS.fullmatch(name) and not name.startswith("training_args.")
+    is_weights = _WEIGHTS.fullmatch(name) and not name.startswith(TRAINING_ARGS)
     if not (around.stem or around.is_pipeline):
         if is_weights or re.fullmatch(INDEX_FILE, name):
             return COPIES

@@ -14,11 +14,11 @@ from lazyload.conversion.identity import identify, source_files
 from lazyload.conversion.outputs import Output, plan_outputs
 from lazyload.core.manifest import Source
 from lazyload.core.text import listing
+from lazyload.core.training_state import mentions_training_state
 from lazyload.formats.side_files import read_json
 from lazyload.layouts.corrections import HF_CONFIG, encode_json
 from lazyload.layouts.huggingface.diffusers import INDEX_FILES
 from lazyload.planning.catalog import Catalog
-from lazyload.planning.omissions import is_training_state
 from lazyload.planning.quantization import saved_scheme
 from lazyload.storage.base import Folder, Storage
 
@@ -70,7 +70,8 @@ def plan_conversion(
         if not form.file_name:
             _add_configs(conversion, catalog, own_form, folder)
             _add_side_files(conversion, _surroundings(catalog, pipeline, destination), folder)
-        for place in filter(is_training_state, layout.probe.passed_over) if layout.root else ():
+        passed_over = layout.probe.passed_over if layout.root else ()
+        for place in filter(mentions_training_state, passed_over):
             conversion.left_out[f"the tensors under {place}"] = TRAINING
     if pipeline:
         handled = {posixpath.join(pipeline.path, name) for name in catalogs}

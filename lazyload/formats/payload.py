@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, field, replace
 from typing import Any, Callable, Iterable, Mapping, Sequence
 
 from lazyload.core import limits
 from lazyload.core.manifest import Stored, Tiled
 from lazyload.core.text import listing, size
+from lazyload.core.training_state import is_training_key
 from lazyload.errors import CheckpointError, damaged, past_limit
 from lazyload.formats.arrays import as_tensor, is_array
 from lazyload.formats.opaque import Opaque, attributes, members, plain
 from lazyload.formats.tensor_file import Deferred, TensorFile
 
 WRAPPER_KEYS = ("module", "model", "state_dict", "model_state_dict")
-# What trainers call their own state, where they save it beside bare weights.
-TRAINING_STATE = re.compile(
-    r"(optim(izer)?|(lr_)?scheduler|(grad_)?scaler|data_?loader|train(er|ing)?_state|rng)s?"
-    r"(_\d+|_states?|_state_dict)?"
-)
 LONE_TENSOR_NAME = "tensor"
 _SCALARS = frozenset((type(None), bool, int, float, str, bytes))
 
@@ -88,12 +83,12 @@ def _training_state(payload: Any, walk: _Walk) -> dict[Any, Any]:
     """The entries to pass over where the weights lie at the top level, so that no key has them."""
     whole = walk.branch(payload)
     nested = {text: item.count for text, item in whole.items if type(item) is _Branch}
-    state = [text for text in nested if TRAINING_STATE.fullmatch(text)]
+    state = [text for text in nested if is_training_key(text)]
     bare = whole.width - len(nested)
     if not state or bare <= sum(nested.values()) - sum(map(nested.__getitem__, state)):
         return {}
     top = as_mapping(payload) or {}
-    return {k: value for k, value in top.items() if type(k) is str and TRAINING_STATE.fullmatch(k)}
+    return {k: value for k, value in top.items() if type(k) is str and is_training_key(k)}
 
 
 def choose(name: str, shard: Shard, key: str | None) -> Shard:

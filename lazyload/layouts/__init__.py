@@ -121,7 +121,7 @@ def _open_folder(folder: Folder, query: Query, depth: int) -> Layout:
         raise tracked
 
     loose = _weights_names(folder)
-    loose = [name for name in loose if not re.fullmatch(files.TRAINING_FILE, name)] or loose
+    loose = list(filter(files.may_be_weights, loose)) or loose
     diffusers.refuse_pipeline(folder, loose)
     if loose:
         return SingleFile(folder.file(_choose_file(folder, loose, query.variant)), folder, query)

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import logging
-import re
 
 from lazyload.core.text import listing, log, name_tensors, printable
+from lazyload.core.training_state import mentions_training_state
 from lazyload.layouts.base import Layout
 from lazyload.layouts.huggingface.files import ADAPTER
 from lazyload.planning.catalog import Catalog
 from lazyload.planning.quantization import unknown_linear
 from lazyload.planning.specs import Target
 
-_TRAINING_STATE = re.compile(
-    r"optim|rng|random|sched|scaler|callback|loops|loader|train\w*_state", re.IGNORECASE
-)
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
@@ -54,14 +51,10 @@ def log_notes(layout: Layout) -> None:
         log.warning("%s: %s", printable(layout.name), printable(note))
 
 
-def is_training_state(place: str) -> bool:
-    return _TRAINING_STATE.search(place) is not None
-
-
 def _log_passed_over(layout: Layout) -> None:
     shard = layout.probe
     if shard.passed_over:
-        routine = all(map(is_training_state, shard.passed_over))
+        routine = all(map(mentions_training_state, shard.passed_over))
         log.log(
             logging.INFO if routine else logging.WARNING,
             "%s: took the weights from %s, and passed over the tensors under %s. Choose with key.",

@@ -50,3 +50,13 @@ def test_an_adapter_beside_the_weights_is_named(tmp_path, caplog):
     assert not caplog.text
     assert list(load(tmp_path)) == ["model"]
     assert caplog.text.count("adapter_model.safetensors lies beside these weights") == 1
+
+
+@pytest.mark.parametrize("key", ["upscaler", "resampler", "optimal", "random_projection", "ema"])
+def test_weights_that_sound_like_training_state_get_a_warning(tmp_path, caplog, key):
+    routine = ["optimizer_states", "cuda_rng_state", "opt_param_scheduler", "loss_scaler", "loops"]
+    payload = {name: {"w": random(2)} for name in ("model", *routine)}
+    load(save(payload, tmp_path / "a.pt"))
+    assert not caplog.text
+    load(save({**payload, key: {"w": random(2)}}, tmp_path / "b.pt"))
+    assert f"{key} (1)" in caplog.text

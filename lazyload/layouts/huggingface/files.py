@@ -8,6 +8,7 @@ from typing import Iterator
 
 from lazyload.core.limits import MAX_HEADER_BYTES
 from lazyload.core.text import listing
+from lazyload.core.training_state import is_training_file
 from lazyload.errors import CheckpointError, damaged
 from lazyload.formats.side_files import read_json
 from lazyload.layouts.converted import refuse_unfinished
@@ -30,11 +31,7 @@ SET_FILE = (
 )
 INDEX_FILE = r".*\.index(\.[\w.-]+)?\.json"
 WEIGHTS_FILE = r"[^.].*\.(?:safetensors|pt|pth|bin|ckpt)"
-# What trainers save beside the weights.
-TRAINING_FILE = (
-    r"(training_args|optimizer|scheduler|scaler|sampler|(rng|random)_states?)(_\d+)?"
-    r"\.(pt|pth|bin|pkl)"
-)
+TRAINING_ARGS = "training_args."  # how the name of the Trainer's pickled settings starts
 
 
 @dataclass(frozen=True)
@@ -82,7 +79,11 @@ def variants(folder: Folder) -> list[str]:
 def other_weights(folder: Folder) -> list[str]:
     """The files that may hold weights, and belong to no set."""
     names = (match[0] for match in folder.matches(WEIGHTS_FILE))
-    return [name for name in names if not re.fullmatch(f"{SET_FILE}|{TRAINING_FILE}", name)]
+    return [name for name in names if may_be_weights(name) and not re.fullmatch(SET_FILE, name)]
+
+
+def may_be_weights(name: str) -> bool:
+    return not (is_training_file(name) or name.startswith(TRAINING_ARGS))
 
 
 def plain_set(folder: Folder) -> FileSet | None:
