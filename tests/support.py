@@ -91,6 +91,11 @@ def save(payload, path, **options):
     return path
 
 
+def states(paths):
+    """A rename keeps them, and writing a file again does not."""
+    return {(status.st_ino, status.st_mtime_ns) for status in map(os.stat, paths)}
+
+
 def flip_byte_of(path, tensor):
     data = bytearray(Path(path).read_bytes())
     needle = raw_bytes(tensor)

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
-import os
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Callable
 
@@ -25,17 +22,16 @@ from lazyload.api.arguments import (
     parse_size,
     parse_target,
 )
-from lazyload.conversion.destination import Destination
+from lazyload.conversion.checks import check_not_hidden, check_source_is_safe
 from lazyload.conversion.form import Form
+from lazyload.conversion.job import place_in_job, run_job
 from lazyload.conversion.outputs import WRITERS, Output
 from lazyload.conversion.plan import Conversion, plan_conversion
-from lazyload.conversion.survey import check_not_hidden, open_workspace
-from lazyload.conversion.workspace import Workspace
 from lazyload.conversion.write import Blocks, stream_tensors, write_file
 from lazyload.core.collector import collector_paused
 from lazyload.core.text import listing, log, printable
 from lazyload.engine.engine import Engine
-from lazyload.engine.progress import Progress, show_progress
+from lazyload.engine.progress import Progress
 from lazyload.errors import CheckpointError, UsageError
 from lazyload.layouts import open_components
 from lazyload.layouts.huggingface.diffusers import SeveralModels
@@ -82,8 +78,8 @@ def convert(
     says to keep in float32. A folder's other files travel along, and a warning lists any that do
     not.
 
-    An interrupted conversion resumes when it
-    is called again. Under torchrun the processes share the files, and each returns when all exist.
+    An interrupted conversion resumes when it is called again. Under torchrun the processes share
+    the files, and each returns when all exist.
     """
     check_choice("format", format, tuple(WRITERS))
     check_local("The destination", destination)
@@ -94,7 +90,6 @@ def convert(
     )
     path = Path(parse_path(destination))
     is_file = path.suffix == ".safetensors"
-    process, processes = _place_in_job()
     form = Form(target, format, path.name if is_file else "", max_shard_bytes)
     with collector_paused():
         choice = Choice(key, rules, include, exclude, rename, variant)
@@ -103,7 +98,7 @@ def convert(
     # Ranks that are cut from one shard may each want a part of the same bytes.
     is_shared = any(c.degree(target) > c.layout.world_size for c in catalogs.values())
     reading = replace(reading, is_shared=is_shared)
-    if process == 0:
+    if place_in_job()[0] == 0:
         for catalog in catalogs.values():
             log_omissions(catalog, target, records_rules=True)
         _log_plan(conversion, path)
@@ -114,21 +109,17 @@ def convert(
     def checksums(output: Output) -> dict[str, int]:
         return stream_tensors(None, *output.content(), reading, _through_torch, Progress())
 
-    place = Destination(path, is_file, conversion, checksums)
-    job = _job_name(conversion.identity) if processes > 1 else None
     try:
-        with open_workspace(place, force, job) as workspace:
-            share = conversion.outputs[process::processes]
-            _produce(workspace, share, write, progress if process == 0 else False)
-            workspace.commit()
+        check_source_is_safe(conversion)
+        run_job(conversion, force, write, checksums, progress)
         if force and not is_file:
-            check_not_hidden(place)
+            check_not_hidden(conversion)
     except OSError as error:
         raise CheckpointError(
             f"{path} can't be written: {error.strerror or error}. Once that is mended, run the "
             "same command again; it resumes."
         ) from None
-    return place.paths
+    return [conversion.destination.folder / output.name for output in conversion.outputs]
 
 
 def _open_models(
@@ -166,40 +157,7 @@ def _log_plan(conversion: Conversion, path: Path) -> None:
         log.warning("left out of %s: %s", printable(str(path)), conversion.omissions())
 
 
-def _produce(
-    workspace: Workspace,
-    share: list[Output],
-    write: Callable[[Output, Progress, str], None],
-    progress: bool | None,
-) -> None:
-    """The other processes' files come last, in case those died or never came."""
-    pending = workspace.pending()
-    names = {output.name for output in pending}
-    own = [output for output in share if output.name in names]
-    total_bytes = sum(output.read_bytes for output in own)
-    try:
-        with show_progress("converting", total_bytes, progress, long=True) as display:
-            for outputs, wait in ((own, False), (pending[::-1], False), (pending, True)):
-                for output in outputs:
-                    workspace.produce(output, partial(write, output, display), wait)
-    except BaseException:
-        workspace.abandon()
-        raise
-
-
 def _through_torch(engine: Engine) -> Callable[[Read], Blocks]:
     from lazyload.runtime.blocks import BlockReader
 
     return BlockReader(engine).host_bytes
-
-
-def _place_in_job() -> tuple[int, int]:
-    """From torchrun's variables, since a process group would need torch."""
-    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    return (int(rank), max(int(size), 1)) if rank.isdigit() and size.isdigit() else (0, 1)
-
-
-def _job_name(identity: str) -> str:
-    """Not MASTER_ADDR, which the hosts of one job may spell differently."""
-    settings = [os.environ.get(name) for name in ("TORCHELASTIC_RUN_ID", "MASTER_PORT")]
-    return hashlib.sha256(ascii((identity, settings)).encode()).hexdigest()[:32]

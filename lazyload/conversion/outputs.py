@@ -15,7 +15,7 @@ from lazyload.formats.stamp import Stamp
 from lazyload.formats.torch_writer import TorchWriter
 from lazyload.formats.writers import Entry, SafetensorsWriter, Writer
 from lazyload.layouts import converted, deepspeed
-from lazyload.layouts.huggingface.files import part_file
+from lazyload.layouts.huggingface.files import index_file, part_file
 from lazyload.planning.catalog import Catalog
 from lazyload.planning.planner import Plan, plan_reads
 from lazyload.planning.requests import Medium, Place, request_whole
@@ -34,10 +34,6 @@ class Output:
     nbytes: int
     read_bytes: int
     content: Content  # planned anew when needed, so that memory does not grow with the ranks
-
-
-def index_file(stem: str) -> str:
-    return f"{stem}.safetensors.index.json"
 
 
 def plan_outputs(

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Mapping
 
-from lazyload.conversion.carry import TRAINING, Surroundings, find_side_files
+from lazyload.conversion.destination import Destination
 from lazyload.conversion.form import Form, fit_form, library_stem
 from lazyload.conversion.identity import identify, source_files
 from lazyload.conversion.outputs import Output, plan_outputs
@@ -18,29 +18,21 @@ from lazyload.core.training_state import mentions_training_state
 from lazyload.formats.side_files import read_json
 from lazyload.layouts.corrections import HF_CONFIG, encode_json
 from lazyload.layouts.huggingface.diffusers import INDEX_FILES
+from lazyload.layouts.side_files import TRAINING, Search, SideFiles, find_side_files
 from lazyload.planning.catalog import Catalog
 from lazyload.planning.quantization import saved_scheme
-from lazyload.storage.base import Folder, Storage
+from lazyload.storage.base import Folder
 
 
 @dataclass
 class Conversion:
-    """Its names are paths relative to the destination folder."""
-
+    destination: Destination
     identity: str
     witness: str  # see `Stamp`
     outputs: list[Output] = field(default_factory=list)
-    configs: dict[str, Source | bytes] = field(default_factory=dict)  # and all other side files
-    # What makes other loaders see the checkpoint, so it is written last.
-    finals: dict[str, Source | bytes] = field(default_factory=dict)
-    stems: dict[str, str] = field(default_factory=dict)  # by each folder that gets a model
     source_paths: set[str] = field(default_factory=set)  # its files, and the folders it is known by
     left_out: dict[str, str] = field(default_factory=dict)  # each with its reason
     notes: list[str] = field(default_factory=list)
-
-    @property
-    def names(self) -> list[str]:
-        return [*(output.name for output in self.outputs), *self.configs, *self.finals]
 
     def omissions(self) -> str:
         by_reason: dict[str, list[str]] = {}
@@ -50,51 +42,55 @@ class Conversion:
 
 
 def plan_conversion(
-    catalogs: Mapping[str, Catalog], pipeline: Folder | None, form: Form, destination: Path
+    catalogs: Mapping[str, Catalog], pipeline: Folder | None, form: Form, path: Path
 ) -> Conversion:
     """`catalogs` has a pipeline's components by their names, or else one model under ""."""
     models = [(name, catalog, fit_form(form, catalog)) for name, catalog in catalogs.items()]
     identity = identify(models)
-    conversion = Conversion(*identity)
+    destination = Destination(path, bool(form.file_name))
+    conversion = Conversion(destination, *identity)
     for folder, catalog, own_form in models:
         layout = catalog.layout
-        outputs, finals = plan_outputs(catalog, own_form, identity, folder)
+        outputs, indexes = plan_outputs(catalog, own_form, identity, folder)
         conversion.outputs += outputs
-        conversion.finals.update(finals)
-        conversion.stems[folder] = own_form.stem
+        destination.weights.update((output.name, output.nbytes) for output in outputs)
+        destination.indexes.update(indexes)
+        destination.stems[folder] = own_form.stem
         conversion.notes += (f"{layout.name}: {note}" for note in own_form.notes)
         conversion.source_paths.update(
             [catalog.path, layout.name, *([layout.folder.parent.path] if layout.tag else ())],
             (extent.path for file in source_files(catalog) for extent in file.source.extents),
         )
-        if not form.file_name:
-            _add_configs(conversion, catalog, own_form, folder)
-            _add_side_files(conversion, _surroundings(catalog, pipeline, destination), folder)
+        root = pipeline or layout.root
+        if root and not form.file_name:
+            found = find_side_files(_search(catalog, root, path))
+            _add_side_files(conversion, found, _corrected(found, catalog, own_form), folder)
         passed_over = layout.probe.passed_over if layout.root else ()
         for place in filter(mentions_training_state, passed_over):
             conversion.left_out[f"the tensors under {place}"] = TRAINING
     if pipeline:
         handled = {posixpath.join(pipeline.path, name) for name in catalogs}
-        around = Surroundings([pipeline], pipeline, destination, handled, is_pipeline=True)
-        _add_side_files(conversion, around, "")
+        search = Search([pipeline], pipeline, str(path), handled, is_pipeline=True)
+        found = find_side_files(search)
+        _add_side_files(conversion, found, found.copied, "")
         for name in filter(pipeline.has, INDEX_FILES):
-            conversion.configs.pop(name, b"")
+            destination.side_files.pop(name, b"")
             conversion.left_out.pop(name, "")
-            conversion.finals[name] = pipeline.file(name)
-    sources = (source for source in conversion.configs.values() if isinstance(source, Source))
+            destination.indexes[name] = pipeline.file(name)
+    sources = (source for source in destination.side_files.values() if isinstance(source, Source))
     conversion.source_paths.update(extent.path for source in sources for extent in source.extents)
     return conversion
 
 
-def _add_configs(conversion: Conversion, catalog: Catalog, form: Form, folder: str) -> None:
+def _corrected(found: SideFiles, catalog: Catalog, form: Form) -> dict[str, Source | bytes]:
     target = form.target
-    configs = catalog.layout.config_files(catalog.degree(target), target.dtype)
+    configs = catalog.layout.correct_configs(found.copied, catalog.degree(target), target.dtype)
     # A model that was saved with GLM's own quantized layers has the code to read them.
     is_glms = saved_scheme(catalog.layout.probe.tensors)
     scheme = target.quantize or (None if is_glms else catalog.quantization)
     if scheme and HF_CONFIG in configs:
         configs[HF_CONFIG] = _mark_quantized(configs[HF_CONFIG], scheme)
-    conversion.configs.update({posixpath.join(folder, n): file for n, file in configs.items()})
+    return configs
 
 
 def _mark_quantized(config: Source | bytes, scheme: str) -> bytes:
@@ -104,38 +100,30 @@ def _mark_quantized(config: Source | bytes, scheme: str) -> bytes:
     return encode_json({**settings, "quantization_config": mark})
 
 
-def _surroundings(
-    catalog: Catalog, pipeline: Folder | None, destination: Path
-) -> Surroundings | None:
-    layout, root = catalog.layout, pipeline or catalog.layout.root
-    if root is None:
-        return None
-    folders = [
-        folder
-        for folder in layout.config_folders
-        if f"{folder.path}/".startswith(f"{root.path}/") or not isinstance(folder.tree, Storage)
-    ]
+def _search(catalog: Catalog, root: Folder, destination: Path) -> Search:
+    layout = catalog.layout
     sources = [file.source for file in source_files(catalog)]
     handled = {source.name for source in sources}
     if layout.index_file:
         handled.add(posixpath.join(layout.folder.path, layout.index_file))
     nbytes = sum(source.nbytes for source in sources)
-    return Surroundings(folders, root, destination, handled, library_stem(layout), nbytes)
+    stem = library_stem(layout)
+    return Search(layout.config_folders, root, str(destination), handled, stem, nbytes)
 
 
-def _add_side_files(conversion: Conversion, around: Surroundings | None, folder: str) -> None:
-    if around is None:
-        return
-    found = find_side_files(around)
-    written = [*conversion.finals, *(output.name for output in conversion.outputs)]
+def _add_side_files(
+    conversion: Conversion, found: SideFiles, files: Mapping[str, Source | bytes], folder: str
+) -> None:
+    destination = conversion.destination
+    written = [*destination.indexes, *destination.weights]
     taken = {*written, *map(posixpath.dirname, written)}
-    for name, source in found.carried.items():
+    for name, source in files.items():
         path = posixpath.join(folder, name)
         if path in taken:
             found.left_out[name] = "its name is taken by the new files"
         else:
-            conversion.configs.setdefault(path, source)
+            destination.side_files.setdefault(path, source)
     for name, reason in found.left_out.items():
         path = posixpath.join(folder, name)
-        if path not in conversion.configs:
+        if path not in destination.side_files:
             conversion.left_out[path] = reason

@@ -7,7 +7,7 @@ import re
 _NAME = (
     r"(?:optim(?:izer)?s?|(?:lr_)?sched(?:ulers?)?|(?:grad_?)?scalers?|samplers?|callbacks?|loops"
     r"|(?:data_?)?loaders?|rngs?|random_states?|train(?:er|ing)?_states?)"
-    r"(?:_\d+|_states?|_state_dict)?"
+    r"(?:_states?|_state_dict)?(?:_\d+)?"
 )
 _KEY = re.compile(_NAME)
 _WORD = re.compile(rf"(?<![a-z]){_NAME}(?![a-z])", re.IGNORECASE)

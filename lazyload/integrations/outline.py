@@ -15,15 +15,15 @@ from urllib.parse import quote
 
 from lazyload.api.arguments import parse_path
 from lazyload.core.limits import MIB
+from lazyload.core.manifest import Source
 from lazyload.errors import CheckpointError, UsageError
 from lazyload.formats.side_files import read_json
+from lazyload.layouts.side_files import find_configs, name_reason
 from lazyload.storage import scheme_of, storage_for
 from lazyload.storage.base import Folder
 from lazyload.storage.reader import Reader
 
 WEIGHTS = (".safetensors", ".bin")
-SIDE_FILES = (".json", ".py", ".txt", ".model", ".jinja", ".tiktoken")
-MAX_SIDE_BYTES = 64 * MIB
 # Given one of these, a hub name is downloaded by the framework, as its user then expects.
 DOWNLOAD_OPTIONS = (
     "cache_dir", "force_download", "local_files_only", "proxies", "token", "trust_remote_code",
@@ -63,16 +63,15 @@ def write_outline(folder: Folder, subfolder: str, root: Path) -> dict[str, tuple
         folder, root = inner, root / step
     root.mkdir(parents=True, exist_ok=True)
     is_pipeline = folder.has("model_index.json")
-    parts = [name for name in folder.names if is_pipeline and _is_plain(name)]
+    parts = [name for name in folder.names if is_pipeline and not name_reason(name)]
     placeholders = {}
     for each, place in [(folder, root), *((folder.subfolder(n), root / n) for n in parts)]:
         if each is None:
             continue
         place.mkdir(exist_ok=True)
-        names = [name for name in each.names if _is_plain(name)]
-        each.for_each(partial(_copy, each, place), [n for n in names if n.endswith(SIDE_FILES)])
-        for name in names:
-            if name.endswith(WEIGHTS):
+        each.for_each(partial(_copy, place), find_configs(each).items())
+        for name in each.names:
+            if name.endswith(WEIGHTS) and not name_reason(name):
                 (place / name).touch()
                 placeholders[str(place / name)] = each, name
     return placeholders
@@ -88,12 +87,7 @@ def _is_downloaded(name: str, revision: str) -> bool:
     return constants.HF_HUB_OFFLINE or any(p.suffix in WEIGHTS for p in Path(found).rglob("*"))
 
 
-def _is_plain(name: str) -> bool:
-    return name.isprintable() and "/" not in name and not name.startswith(".")
-
-
-def _copy(folder: Folder, place: Path, name: str) -> None:
-    source = folder.file(name)
-    if source.nbytes <= MAX_SIDE_BYTES:
-        with Reader(source) as reader, open(place / name, "wb") as file:
-            shutil.copyfileobj(reader, file, 4 * MIB)
+def _copy(place: Path, config: tuple[str, Source]) -> None:
+    name, source = config
+    with Reader(source) as reader, open(place / name, "wb") as file:
+        shutil.copyfileobj(reader, file, 4 * MIB)

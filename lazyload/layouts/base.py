@@ -22,7 +22,7 @@ from lazyload.layouts.corrections import HF_CONFIG, NEMO_CONFIG, correct
 from lazyload.rules import HeadSplit, Rule, RuleIndex, RuleTable, Split, Unsettled
 from lazyload.storage.base import Folder
 
-# These travel with a conversion even from the folder above the source.
+# A conversion copies these even from the folder above the source.
 CONFIG_FILES = (
     "adapter_config.json",
     "added_tokens.json",
@@ -162,10 +162,11 @@ class Layout:
             self._parsed_settings[name] = read_json(source) if source else {}
         return self._parsed_settings[name]
 
-    def config_files(self, world_size: int, dtype: DType | None) -> dict[str, Source | bytes]:
-        """The config files that go with the weights, corrected for what a conversion changes."""
-        found = {name: source for name in CONFIG_FILES if (source := self.config_file(name))}
-        return {name: correct(name, source, world_size, dtype) for name, source in found.items()}
+    def correct_configs(
+        self, files: Mapping[str, Source], world_size: int, dtype: DType | None
+    ) -> dict[str, Source | bytes]:
+        """The side files, with the configs among them corrected for a conversion's changes."""
+        return {name: correct(name, source, world_size, dtype) for name, source in files.items()}
 
     @cached_property
     def _rules(self) -> RuleIndex[Rule | Callable[[str], Rule | None]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Sequence
+from typing import Mapping, Sequence
 
 from lazyload.core.dtypes import DType
 from lazyload.core.manifest import Source
@@ -88,13 +88,14 @@ class Converted(Layout):
     def is_linear(self, name: str) -> bool:
         return name in self._stamps and name in self._stamps[name].linear
 
-    def config_files(self, world_size: int, dtype: DType | None) -> dict[str, Source | bytes]:
-        files = super().config_files(world_size, dtype)
-        source = self.config_file(neox_settings.FILE_NAME)
-        if source:
-            settings = neox_settings.read([source])
-            files[neox_settings.FILE_NAME] = neox_settings.write(settings, world_size)
-        return files
+    def correct_configs(
+        self, files: Mapping[str, Source], world_size: int, dtype: DType | None
+    ) -> dict[str, Source | bytes]:
+        corrected = super().correct_configs(files, world_size, dtype)
+        if neox_settings.FILE_NAME in files:
+            settings = neox_settings.read([files[neox_settings.FILE_NAME]])
+            corrected[neox_settings.FILE_NAME] = neox_settings.write(settings, world_size)
+        return corrected
 
     @cached_property
     def _stamps(self) -> dict[str, Stamp]:

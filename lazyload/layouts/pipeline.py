@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Mapping
 
 from lazyload.core.dtypes import DType
 from lazyload.core.manifest import Source
@@ -118,11 +118,13 @@ class Pipeline(Layout):
             ]
         }
 
-    def config_files(self, world_size: int, dtype: DType | None) -> dict[str, Source | bytes]:
-        files = super().config_files(world_size, dtype)
+    def correct_configs(
+        self, files: Mapping[str, Source], world_size: int, dtype: DType | None
+    ) -> dict[str, Source | bytes]:
+        corrected = super().correct_configs(files, world_size, dtype)
         if self._settings:
-            files[neox_settings.FILE_NAME] = neox_settings.write(self._settings, world_size)
-        return files
+            corrected[neox_settings.FILE_NAME] = neox_settings.write(self._settings, world_size)
+        return corrected
 
     @cached_property
     def _settings(self) -> dict[str, Any]:

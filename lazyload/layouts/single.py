@@ -6,7 +6,6 @@ import posixpath
 import re
 from functools import cached_property
 
-from lazyload.core.dtypes import DType
 from lazyload.core.manifest import Source
 from lazyload.core.text import log, printable
 from lazyload.formats.payload import Shard
@@ -68,6 +67,3 @@ class SingleFile(Layout):
 
     def is_linear(self, name: str) -> bool:
         return name in self._stamp.linear if self._stamp else super().is_linear(name)
-
-    def config_files(self, world_size: int, dtype: DType | None) -> dict[str, Source | bytes]:
-        return super().config_files(world_size, dtype) if self.root else {}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import stat
 from contextlib import contextmanager, suppress
+from pathlib import PurePath
 from typing import Iterable, Iterator, Sequence
 
 from lazyload.core.extension import native
@@ -51,6 +52,13 @@ class LocalStorage(Storage):
 
     def absolute(self, path: str) -> str:
         return os.path.abspath(os.path.expanduser(path))
+
+    def resolve(self, path: str) -> PurePath:
+        """Where a path leads, with every link followed."""
+        return PurePath(os.path.realpath(path))
+
+    def is_readable(self, path: str) -> bool:
+        return os.access(path, os.R_OK)
 
 
 LOCAL = LocalStorage()

@@ -27,6 +27,7 @@ from support import (
     save,
     save_glm,
     shard_path,
+    states,
     torch_load,
     whole_glm,
 )
@@ -260,10 +261,9 @@ def test_resuming_keeps_finished_files(source, out, monkeypatch):
         lazyload.convert(source, out)
     with refused("has not finished"):
         load(out, 0)
-    kept = {path: path.stat().st_mtime_ns for path in out.glob("*.safetensors")}
-    lazyload.convert(source, out)
+    kept = states(out.rglob("*.done"))
     assert len(kept) == 2
-    assert all(path.stat().st_mtime_ns == mtime for path, mtime in kept.items())
+    assert kept < states(lazyload.convert(source, out))
     assert_same(load(out, world_size=1), whole_glm())
 
 

@@ -1,6 +1,7 @@
 """Two conversions into one destination, and two sources that look like one."""
 
 import errno
+import fcntl
 import os
 import shutil
 import threading
@@ -9,7 +10,17 @@ import pytest
 import torch
 from ranks import CONTEXT
 from safetensors.torch import save_file
-from support import assert_same, load, on_progress, random, refused, save, save_glm, whole_glm
+from support import (
+    assert_same,
+    load,
+    on_progress,
+    random,
+    refused,
+    save,
+    save_glm,
+    states,
+    whole_glm,
+)
 
 import lazyload
 
@@ -118,12 +129,12 @@ def test_resuming_from_a_true_copy_keeps_the_finished_files(tmp_path):
     source, out = tmp_path / "in.safetensors", tmp_path / "out"
     weights = lookalike(source, 1)
     stop_at_third_file(source, out)
-    kept = {path: path.stat().st_mtime_ns for path in out.glob("*.safetensors")}
-    lazyload.convert(
+    kept = states(out.rglob("*.done"))
+    paths = lazyload.convert(
         shutil.copy2(source, tmp_path / "copy.safetensors"), out, max_shard_size=10_000
     )
     assert len(kept) == 2
-    assert all(path.stat().st_mtime_ns == mtime for path, mtime in kept.items())
+    assert kept < states(paths)
     assert_same(load(out), weights)
 
 
@@ -173,3 +184,38 @@ def test_ties_hold_across_parts(tmp_path):
     loaded = load(tmp_path / "out")
     assert loaded["head"] is loaded["table"]
     assert torch.equal(loaded["head"], table)
+
+
+def work_in_job(rank, has_locks, source, destinations, barrier, answers):
+    def no_locks(*_):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    if not has_locks:
+        fcntl.flock = no_locks
+    os.environ.update(RANK=str(rank), WORLD_SIZE="3")
+    errors = []
+    for destination in destinations:
+        barrier.wait(60)
+        try:
+            paths = lazyload.convert(source, destination, force=destination.name == "old")
+            errors += [f"{path} is missing" for path in paths if not path.exists()]
+        except Exception as error:
+            errors.append(repr(error))
+    answers.put(errors)
+
+
+@pytest.mark.parametrize("has_locks", [True, False])
+def test_all_processes_of_a_job_succeed_and_leave_nothing_behind(tmp_path, has_locks):
+    source = save_glm(tmp_path / "in", whole_glm(), 2, config={"model_parallel_size": 2})
+    old = save_glm(tmp_path / "earlier", whole_glm(seed=1), 2)
+    destinations = [tmp_path / str(n) / ("old" if n % 2 else "new") for n in range(RACES // 2)]
+    for destination in destinations[1::2]:
+        lazyload.convert(old, destination)
+    barrier, answers = CONTEXT.Barrier(3), CONTEXT.Queue()
+    for rank in range(3):
+        arguments = rank, has_locks, source, destinations, barrier, answers
+        CONTEXT.Process(target=work_in_job, args=arguments).start()
+    assert [answers.get(timeout=120) for _ in range(3)] == [[], [], []]
+    for destination in destinations:
+        assert_same(load(destination, world_size=1), whole_glm())
+        assert len(os.listdir(destination)) == 3

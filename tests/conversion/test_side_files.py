@@ -10,7 +10,7 @@ import tracemalloc
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import assert_same, load, random, refused, save, save_glm, whole_glm
+from support import assert_same, load, random, refused, save, save_glm, states, whole_glm
 
 import lazyload
 
@@ -191,7 +191,7 @@ def test_a_pipeline_resumes_and_is_replaced_whole(pipeline, out, tmp_path, monke
     rename = os.replace
 
     def failing(old, new):
-        if "unet" in str(new):
+        if new.name == "diffusion_pytorch_model.safetensors":
             raise OSError(28, "No space left on device")
         rename(old, new)
 
@@ -199,9 +199,8 @@ def test_a_pipeline_resumes_and_is_replaced_whole(pipeline, out, tmp_path, monke
         patch.setattr(os, "replace", failing)
         lazyload.convert(pipeline, out)
     assert not (out / "model_index.json").exists()
-    finished = (out / "text_encoder" / "model.safetensors").stat()
-    lazyload.convert(pipeline, out)
-    assert (out / "text_encoder" / "model.safetensors").stat().st_ino == finished.st_ino
+    finished = states([out / "text_encoder" / "model.safetensors", *out.rglob("*.done")])
+    assert states(lazyload.convert(pipeline, out)) == finished
     for folder in (out, tmp_path / "fresh"):
         lazyload.convert(pipeline, folder, max_shard_size="1MB", force=True)
     assert names_in(out) == names_in(tmp_path / "fresh")

@@ -58,6 +58,10 @@ def part_file(part: int, parts: int, stem: str = MODEL, extension: str = "safete
     return f"{stem}-{part + 1:05d}-of-{parts:05d}.{extension}"
 
 
+def index_file(stem: str) -> str:
+    return f"{stem}.safetensors.index.json"
+
+
 def stays_inside(name: object) -> bool:
     return type(name) is str and name.isprintable() and not {"", ".."} & set(name.split("/"))
 

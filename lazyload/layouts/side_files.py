@@ -1,12 +1,10 @@
-"""Which of the files beside the weights travel with them, and which are left out."""
+"""Which of the files beside the weights go with them, and why the others are left out."""
 
 from __future__ import annotations
 
-import os
 import posixpath
 import re
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Collection, Sequence
 
 from lazyload.core.limits import MIB
@@ -26,19 +24,21 @@ from lazyload.layouts import (
     torch_dist,
     zero3,
 )
+from lazyload.layouts.base import CONFIG_FILES
 from lazyload.layouts.corrections import HF_CONFIG
 from lazyload.layouts.huggingface.files import ADAPTER, INDEX_FILE, SET_FILE, TRAINING_ARGS
-from lazyload.storage.base import Folder
+from lazyload.storage.base import Folder, Storage
 from lazyload.storage.local import LOCAL
 
 MAX_NAMES, MAX_DEPTH, MAX_NAME_BYTES = 10_000, 8, 255
-MAX_RUN_FILE_BYTES = 64 * MIB  # a run's folder may hold its data too
+MAX_FILE_BYTES = 64 * MIB  # outside a Hugging Face folder, a larger file is likely a data set
+CONFIG_SUFFIXES = (".json", ".py", ".txt", ".model", ".jinja", ".tiktoken")
 
 TRAINING, COPIES = "training state", "other variants, formats or steps"
 LINKS, HIDDEN = "links that lead outside the source", "hidden"
 UNREADABLE, UNSAFE = "unreadable", "not safe as a file's name"
 AMONG_SHARDS = "in a folder of the source's shards"
-TOO_LARGE = f"larger than {size(MAX_RUN_FILE_BYTES)}"
+TOO_LARGE = f"larger than {size(MAX_FILE_BYTES)}"
 TOO_MANY = f"past {MAX_NAMES:,} names or {MAX_DEPTH} levels"
 
 # They describe only how the source's weights were stored, or are made again when needed.
@@ -61,37 +61,63 @@ _WEIGHTS = re.compile(
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class Search:
     """Where one model's side files lie."""
 
-    folders: Sequence[Folder]  # their files all go to the top, and the first folder's count
+    folders: Sequence[Folder]  # their files all go to the top; the first folder's win
     root: Folder  # what the caller gave as the source
-    destination: Path
+    destination: str  # it may lie inside the source
     handled: Collection[str]  # the paths of files and folders that are written in another way
     # Only the libraries of Hugging Face keep more weights beside a model's, such as a small head.
     stem: str = ""
     weights_bytes: int = 0
     is_pipeline: bool = False
 
+    @property
+    def walked(self) -> list[Folder]:
+        """Not the folder above the source, unless both lie in one archive."""
+        return [
+            folder
+            for folder in self.folders
+            if f"{folder.path}/".startswith(f"{self.root.path}/")
+            or not isinstance(folder.tree, Storage)
+        ]
+
 
 @dataclass
 class SideFiles:
-    carried: dict[str, Source] = field(default_factory=dict)  # by their paths in the destination
+    copied: dict[str, Source] = field(default_factory=dict)  # by their paths in the destination
     left_out: dict[str, str] = field(default_factory=dict)  # each with its reason
     names_seen: int = 0
 
 
-def find_side_files(around: Surroundings) -> SideFiles:
+def find_side_files(search: Search) -> SideFiles:
+    """Well-known configs are asked for by name, since not every folder is listed."""
     found = SideFiles()
-    for folder in around.folders:
-        _walk(around, folder, "", found, is_storage=False)
+    for folder in search.folders:
+        for name in filter(folder.has, CONFIG_FILES):
+            found.copied.setdefault(name, folder.file(name))
+    for folder in search.walked:
+        _walk(search, folder, "", found, has_shards=False)
     return found
 
 
-def _walk(
-    around: Surroundings, folder: Folder, prefix: str, found: SideFiles, is_storage: bool
-) -> None:
-    """A folder that `is_storage` holds the source's own shards, and nothing in it travels."""
+def find_configs(folder: Folder) -> dict[str, Source]:
+    """The side files that a framework may read: configs, indexes, tokenizers and code."""
+    names = [n for n in folder.names if n.endswith(CONFIG_SUFFIXES) and not name_reason(n)]
+    files = zip(names, folder.for_each(folder.file, names))
+    return {name: source for name, source in files if source.nbytes <= MAX_FILE_BYTES}
+
+
+def name_reason(name: str) -> str | None:
+    """Why nothing of this name is ever copied."""
+    if not _is_safe(name):
+        return UNSAFE
+    return HIDDEN if name.startswith(".") else None
+
+
+def _walk(search: Search, folder: Folder, prefix: str, found: SideFiles, has_shards: bool) -> None:
+    """Nothing is copied from a folder that `has_shards` of the source."""
     try:
         names = list(folder.names)
     except CheckpointError:
@@ -105,45 +131,44 @@ def _walk(
         return
     if len(names) > MAX_NAMES:
         found.left_out[f"{names[MAX_NAMES]} and all after it"] = TOO_MANY
-    names = [name for name in names[:MAX_NAMES] if not _is_skipped(around, folder, name)]
-    entries = folder.for_each(lambda name: _look(around, folder, name, not prefix), names)
+    names = [name for name in names[:MAX_NAMES] if not _is_skipped(search, folder, name)]
+    entries = folder.for_each(lambda name: _look(search, folder, name, not prefix), names)
     for name, entry in zip(names, entries):
         path = prefix + name
         if isinstance(entry, Folder):
-            holds_own = any(own.startswith(f"{entry.path}/") for own in around.handled)
-            reason = None if holds_own else _folder_reason(around, entry)
+            holds_own = any(own.startswith(f"{entry.path}/") for own in search.handled)
+            reason = None if holds_own else _folder_reason(search, entry)
             if reason:
                 found.left_out[f"{path}/"] = reason
             else:
-                _walk(around, entry, f"{path}/", found, is_storage or holds_own)
+                _walk(search, entry, f"{path}/", found, has_shards or holds_own)
         elif isinstance(entry, str):
             found.left_out[path] = entry
-        elif is_storage:
+        elif has_shards:
             found.left_out[path] = AMONG_SHARDS
         else:
-            found.carried.setdefault(path, entry)
+            found.copied.setdefault(path, entry)
 
 
-def _is_skipped(around: Surroundings, folder: Folder, name: str) -> bool:
+def _is_skipped(search: Search, folder: Folder, name: str) -> bool:
     path = posixpath.join(folder.path, name)
-    if path in around.handled or any(path == other.path for other in around.folders):
+    if path in search.handled or any(path == other.path for other in search.walked):
         return True
     if _BOOKKEEPING.fullmatch(name) or (name == torch_dist.BACKENDS and folder.has(dcp.METADATA)):
         return True
     is_local = folder.tree is LOCAL and _is_safe(name)
-    return is_local and os.path.realpath(path) == os.path.realpath(around.destination)
+    return is_local and LOCAL.resolve(path) == LOCAL.resolve(search.destination)
 
 
-def _look(around: Surroundings, folder: Folder, name: str, is_top: bool) -> Folder | Source | str:
+def _look(search: Search, folder: Folder, name: str, is_top: bool) -> Folder | Source | str:
     """What a name stands for, or else why it is left out."""
-    if not _is_safe(name):
-        return UNSAFE
-    if name.startswith("."):
-        return HIDDEN
-    path, tops = posixpath.join(folder.path, name), (around.root, *around.folders)
+    reason = name_reason(name)
+    if reason:
+        return reason
+    path, tops = posixpath.join(folder.path, name), (search.root, *search.walked)
     if folder.tree is LOCAL and not any(_leads_inside(path, top.path) for top in tops):
         return LINKS
-    if folder.tree is LOCAL and not os.access(path, os.R_OK):
+    if folder.tree is LOCAL and not LOCAL.is_readable(path):
         return UNREADABLE
     try:
         entry = folder.subfolder(name) or folder.file(name)
@@ -153,29 +178,29 @@ def _look(around: Surroundings, folder: Folder, name: str, is_top: bool) -> Fold
         return UNREADABLE
     if isinstance(entry, Folder):
         return entry
-    return _file_reason(around, name, entry.nbytes, is_top) or entry
+    return _file_reason(search, name, entry.nbytes, is_top) or entry
 
 
-def _file_reason(around: Surroundings, name: str, nbytes: int, is_top: bool) -> str | None:
+def _file_reason(search: Search, name: str, nbytes: int, is_top: bool) -> str | None:
     if is_training_file(name):
         return TRAINING
     if _SHARD.fullmatch(name) or _COPY_FILE.fullmatch(name):
         return COPIES
     is_weights = _WEIGHTS.fullmatch(name) and not name.startswith(TRAINING_ARGS)
-    if not (around.stem or around.is_pipeline):
+    if not (search.stem or search.is_pipeline):
         if is_weights or re.fullmatch(INDEX_FILE, name):
             return COPIES
-        return TOO_LARGE if nbytes > MAX_RUN_FILE_BYTES else None
+        return TOO_LARGE if nbytes > MAX_FILE_BYTES else None
     if not is_top:
         return None
     if re.fullmatch(SET_FILE, name):
-        return None if name.startswith(ADAPTER) and around.stem != ADAPTER else COPIES
+        return None if name.startswith(ADAPTER) and search.stem != ADAPTER else COPIES
     # A copy in half the precision is half as large. A head or a projector is far smaller.
-    is_copy = around.is_pipeline or nbytes > max(around.weights_bytes // 3, MIB)
+    is_copy = search.is_pipeline or nbytes > max(search.weights_bytes // 3, MIB)
     return COPIES if is_weights and is_copy else None
 
 
-def _folder_reason(around: Surroundings, folder: Folder) -> str | None:
+def _folder_reason(search: Search, folder: Folder) -> str | None:
     if _LOGS.fullmatch(folder.name):
         return TRAINING
     if _COPY_FOLDER.fullmatch(folder.name) or _SHARD.fullmatch(folder.name):
@@ -184,7 +209,7 @@ def _folder_reason(around: Surroundings, folder: Folder) -> str | None:
         if folder.has("latest") or any(map(_SHARD.fullmatch, folder.names)):
             return COPIES
         own = _architectures(folder) if folder.matches(SET_FILE) else None
-        return COPIES if own and own == _architectures(around.folders[0]) else None
+        return COPIES if own and own == _architectures(search.walked[0]) else None
     except CheckpointError:  # the walk says what can't be read
         return None
 
@@ -202,6 +227,6 @@ def _is_safe(name: str) -> bool:
 
 def _leads_inside(path: str, root: str) -> bool:
     """In the hub's cache, each file is a link into a folder `blobs` above its snapshot."""
-    target, top = Path(os.path.realpath(path)), Path(os.path.realpath(root))
+    target, top = LOCAL.resolve(path), LOCAL.resolve(root)
     is_blob = target.parent.name == "blobs" and target.parents[1] / "snapshots" in top.parents
     return top in target.parents or is_blob

@@ -1,0 +1,144 @@
+"""The folder in which files are written before they go in place. One job at a time has it.
+
+Each process locks a claim file of its own there, and the kernel drops the lock if it is killed.
+Processes join and leave under a mutex: the first clears an earlier run's remains, and the last
+removes the folder. On a file system without locks, no claim is seen, so each is first and last.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import time
+import uuid
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, Iterable, Iterator
+
+from lazyload.errors import CheckpointError
+
+MUTEX, CLAIM, LOCK, PARTIAL, STAGED = "mutex", ".claim", ".lock", ".part", ".done"
+ABANDONED_SECONDS, STALE_SECONDS, POLL_SECONDS = 0.3, 10, 0.01
+MAX_ATTEMPTS = 200
+
+
+class WorkFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.was_interrupted = False  # an earlier run left the folder behind
+        self.has_locks = True
+
+    @contextmanager
+    def claim(self, destination: Path, job: str | None, keep_staged: bool) -> Iterator[None]:
+        """The processes of one `job` share the folder. Any other process gets an error."""
+        made = [folder for folder in self.path.parents if not folder.exists()]
+        prefix, is_abandoned = f"{job or uuid.uuid4().hex}.", self._is_abandoned()
+        claim, has_succeeded = self.new_path(CLAIM, prefix), False
+        with ExitStack() as held:
+            with self._enter():
+                others = self._claims()
+                if not all(other.name.startswith(prefix) for other in others):
+                    raise CheckpointError(
+                        f"{destination} is being written by another conversion, so this one has "
+                        "changed nothing. Wait for that one to end, or choose another destination."
+                    )
+                if not others and (self.has_locks or job is None):
+                    self.was_interrupted = is_abandoned or bool(self._files())
+                    _remove(p for p in self._files() if not keep_staged or p.suffix != STAGED)
+                if self.has_locks:
+                    held.enter_context(self.lock(claim.name))
+            try:
+                yield
+                has_succeeded = True
+            finally:
+                with suppress(OSError), self.lock(MUTEX):
+                    claim.unlink(missing_ok=True)
+                    if not self._claims():
+                        self._leave(has_succeeded, made)
+
+    def new_path(self, suffix: str, prefix: str = "") -> Path:
+        return self.path / f"{prefix}{uuid.uuid4().hex}{suffix}"
+
+    @contextmanager
+    def lock(self, name: str, wait: bool = True) -> Iterator[BinaryIO | None]:
+        """Yields the locked file, or None if another process has it and `wait` is false."""
+        with (self.path / name).open("ab") as file:
+            is_held = True
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            except BlockingIOError:
+                is_held = False
+            except OSError:
+                self.has_locks = False
+            yield file if is_held else None
+
+    @contextmanager
+    def mutex(self) -> Iterator[None]:
+        """Without locks a file stands in for it, which is ignored once its owner seems dead."""
+        if self.has_locks:
+            with self.lock(MUTEX):
+                yield
+            return
+        marker = self.path / "busy"
+        for _ in range(round(STALE_SECONDS / POLL_SECONDS)):
+            with suppress(FileExistsError):
+                with suppress(FileNotFoundError):  # the job is done, and its folder gone
+                    marker.touch(exist_ok=False)
+                break
+            time.sleep(POLL_SECONDS)
+        try:
+            yield
+        finally:
+            marker.unlink(missing_ok=True)
+
+    def _enter(self) -> ExitStack:
+        """Makes the folder and takes its mutex, again if a process that left removed them."""
+        for _ in range(MAX_ATTEMPTS):
+            with suppress(FileNotFoundError), ExitStack() as held:
+                with suppress(FileExistsError):
+                    self.path.mkdir(parents=True)
+                file = held.enter_context(self.lock(MUTEX))
+                if file and os.path.samestat(os.fstat(file.fileno()), os.stat(file.name)):
+                    return held.pop_all()
+        raise FileNotFoundError(f"{self.path} can't be made")
+
+    def _leave(self, has_succeeded: bool, made: list[Path]) -> None:
+        """After an error the folder stays, if there may be something to resume."""
+        _remove(path for path in self._files() if has_succeeded or path.suffix == LOCK)
+        if has_succeeded or not self.was_interrupted:
+            (self.path / MUTEX).unlink(missing_ok=True)
+            for folder in [self.path] if has_succeeded else [self.path, *made]:
+                folder.rmdir()
+
+    def _is_abandoned(self) -> bool:
+        """A folder in use is empty only for a moment, as a run starts and ends."""
+        for seconds in (0, ABANDONED_SECONDS):
+            time.sleep(seconds)
+            if self._files() or not self.path.exists():
+                return False
+        return True
+
+    def _claims(self) -> list[Path]:
+        """Those of processes that still run."""
+        return [path for path in self._files() if path.suffix == CLAIM and _is_locked(path)]
+
+    def _files(self) -> list[Path]:
+        try:
+            return [path for path in self.path.iterdir() if path.name != MUTEX]
+        except OSError:
+            return []
+
+
+def _remove(paths: Iterable[Path]) -> None:
+    for path in paths:
+        with suppress(OSError):
+            path.unlink()
+
+
+def _is_locked(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
