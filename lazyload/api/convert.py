@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Callable
+from typing import Iterator
 
 from lazyload.api.arguments import (
     BUFFER_SIZE,
@@ -27,17 +27,16 @@ from lazyload.conversion.form import Form
 from lazyload.conversion.job import place_in_job, run_job
 from lazyload.conversion.outputs import WRITERS, Output
 from lazyload.conversion.plan import Conversion, plan_conversion
-from lazyload.conversion.write import Blocks, stream_tensors, write_file
+from lazyload.conversion.write import stream_tensors, write_file
 from lazyload.core.collector import collector_paused
 from lazyload.core.text import listing, log, printable
-from lazyload.engine.engine import Engine
 from lazyload.engine.progress import Progress
+from lazyload.engine.staging import Block
 from lazyload.errors import CheckpointError, UsageError
 from lazyload.layouts import open_components
 from lazyload.layouts.huggingface.diffusers import SeveralModels
 from lazyload.planning.catalog import Catalog
 from lazyload.planning.omissions import log_omissions
-from lazyload.planning.planner import Read
 from lazyload.storage.base import Folder
 
 TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
@@ -104,10 +103,10 @@ def convert(
         _log_plan(conversion, path)
 
     def write(output: Output, display: Progress, temporary: str) -> None:
-        write_file(temporary, *output.content(), reading, _through_torch, display)
+        write_file(temporary, output.writer(), reading, _calculate, display)
 
     def checksums(output: Output) -> dict[str, int]:
-        return stream_tensors(None, *output.content(), reading, _through_torch, Progress())
+        return stream_tensors(None, output.writer(), reading, _calculate, Progress())
 
     try:
         check_source_is_safe(conversion)
@@ -157,7 +156,7 @@ def _log_plan(conversion: Conversion, path: Path) -> None:
         log.warning("left out of %s: %s", printable(str(path)), conversion.omissions())
 
 
-def _through_torch(engine: Engine) -> Callable[[Read], Blocks]:
-    from lazyload.runtime.blocks import BlockReader
+def _calculate(name: str, block: Block, operands: Iterator[Block]) -> None:
+    from lazyload.runtime.calculate import calculate  # most conversions never import torch
 
-    return BlockReader(engine).host_bytes
+    calculate(name, block, operands)

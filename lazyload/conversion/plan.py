@@ -20,7 +20,8 @@ from lazyload.layouts.corrections import HF_CONFIG, encode_json
 from lazyload.layouts.huggingface.diffusers import INDEX_FILES
 from lazyload.layouts.side_files import TRAINING, Search, SideFiles, find_side_files
 from lazyload.planning.catalog import Catalog
-from lazyload.planning.quantization import saved_scheme
+from lazyload.quantization import SCHEMES
+from lazyload.quantization.glm import saved_scheme
 from lazyload.storage.base import Folder
 
 
@@ -88,16 +89,14 @@ def _corrected(found: SideFiles, catalog: Catalog, form: Form) -> dict[str, Sour
     # A model that was saved with GLM's own quantized layers has the code to read them.
     is_glms = saved_scheme(catalog.layout.probe.tensors)
     scheme = target.quantize or (None if is_glms else catalog.quantization)
-    if scheme and HF_CONFIG in configs:
+    if scheme in SCHEMES and HF_CONFIG in configs:
         configs[HF_CONFIG] = _mark_quantized(configs[HF_CONFIG], scheme)
     return configs
 
 
 def _mark_quantized(config: Source | bytes, scheme: str) -> bytes:
-    """transformers refuses a quantization_config with no quant_method, but skips an unknown one."""
     settings = json.loads(config) if isinstance(config, bytes) else read_json(config)
-    mark = {"lazyload": scheme, "note": "Only lazyload reads these quantized weights."}
-    return encode_json({**settings, "quantization_config": mark})
+    return encode_json({**settings, "quantization_config": SCHEMES[scheme].config_entry()})
 
 
 def _search(catalog: Catalog, root: Folder, destination: Path) -> Search:

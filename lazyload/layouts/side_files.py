@@ -29,8 +29,9 @@ from lazyload.layouts.corrections import HF_CONFIG
 from lazyload.layouts.huggingface.files import ADAPTER, INDEX_FILE, SET_FILE, TRAINING_ARGS
 from lazyload.storage.base import Folder, Storage
 from lazyload.storage.local import LOCAL
+from lazyload.storage.names import is_safe_name
 
-MAX_NAMES, MAX_DEPTH, MAX_NAME_BYTES = 10_000, 8, 255
+MAX_NAMES, MAX_DEPTH = 10_000, 8
 MAX_FILE_BYTES = 64 * MIB  # outside a Hugging Face folder, a larger file is likely a data set
 CONFIG_SUFFIXES = (".json", ".py", ".txt", ".model", ".jinja", ".tiktoken")
 
@@ -111,7 +112,7 @@ def find_configs(folder: Folder) -> dict[str, Source]:
 
 def name_reason(name: str) -> str | None:
     """Why nothing of this name is ever copied."""
-    if not _is_safe(name):
+    if not is_safe_name(name):
         return UNSAFE
     return HIDDEN if name.startswith(".") else None
 
@@ -156,7 +157,7 @@ def _is_skipped(search: Search, folder: Folder, name: str) -> bool:
         return True
     if _BOOKKEEPING.fullmatch(name) or (name == torch_dist.BACKENDS and folder.has(dcp.METADATA)):
         return True
-    is_local = folder.tree is LOCAL and _is_safe(name)
+    is_local = folder.tree is LOCAL and is_safe_name(name)
     return is_local and LOCAL.resolve(path) == LOCAL.resolve(search.destination)
 
 
@@ -217,12 +218,6 @@ def _folder_reason(search: Search, folder: Folder) -> str | None:
 def _architectures(folder: Folder) -> object:
     config = read_json(folder.file(HF_CONFIG)) if folder.has(HF_CONFIG) else {}
     return config.get("architectures")
-
-
-def _is_safe(name: str) -> bool:
-    """A listing of a bucket or a tar may hold any text."""
-    is_plain = name not in ("", ".", "..") and "/" not in name and name.isprintable()
-    return is_plain and len(name.encode()) <= MAX_NAME_BYTES
 
 
 def _leads_inside(path: str, root: str) -> bool:

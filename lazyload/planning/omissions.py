@@ -9,8 +9,8 @@ from lazyload.core.training_state import mentions_training_state
 from lazyload.layouts.base import Layout
 from lazyload.layouts.huggingface.files import ADAPTER
 from lazyload.planning.catalog import Catalog
-from lazyload.planning.quantization import unknown_linear
 from lazyload.planning.specs import Target
+from lazyload.quantization.glm import unknown_linear
 
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
