@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import threading
 from math import prod
-from typing import NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import torch
 
 from lazyload.core.expression import Expression
 from lazyload.core.views import Geometry, IrregularView, select
+from lazyload.lazy import lock
 from lazyload.lazy.reader import Reader
 from lazyload.planning.requests import Request
 from lazyload.runtime import memory, places
@@ -18,7 +18,7 @@ from lazyload.runtime import memory, places
 class Buffer:
     """Its expression never changes, so a copy is not touched by what happens to its source."""
 
-    __slots__ = ("count", "device", "dtype", "name", "reader", "real", "source")
+    __slots__ = ("count", "device", "dtype", "name", "reader", "real", "source", "tensors")
 
     def __init__(
         self,
@@ -31,6 +31,11 @@ class Buffer:
         self.reader, self.name, self.source = reader, name, source
         self.count, self.dtype, self.device = prod(source.shape), dtype, device
         self.real: torch.Tensor | None = None  # once something may write to it
+        self.tensors: dict[int, Callable[[], Any]] = {}  # weak references, by their tensors' ids
+
+    @property
+    def owner(self) -> Buffer:
+        return self
 
     def expression_for(self, geometry: Geometry) -> Expression | None:
         """None if the view must be taken from real memory."""
@@ -47,11 +52,6 @@ class Buffer:
 class View(NamedTuple):
     buffer: Buffer
     geometry: Geometry
-
-    def keep(self) -> torch.Tensor:
-        """A real view, through which a change shows in all the others."""
-        keep_all([self.buffer])
-        return self.buffer.read().as_strided(*self.geometry)
 
     def read(self) -> torch.Tensor:
         """With its strides, since some results depend on them. It must not be written."""
@@ -88,12 +88,9 @@ class View(NamedTuple):
             target.copy_(self.buffer.read().as_strided(*self.geometry))
 
 
-_keeping = threading.RLock()
-
-
-def keep_all(buffers: Sequence[Buffer]) -> None:
+def make_real(buffers: Sequence[Buffer]) -> None:
     """Reads those that are not real yet, in one run for each reader."""
-    with _keeping:
+    with lock.tensors:
         by_reader: dict[Reader, list[Buffer]] = {}
         for buffer in dict.fromkeys(buffers):
             if buffer.real is None:

@@ -1,0 +1,101 @@
+"""Replaces functions of other libraries for a while."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial, wraps
+from typing import Any, Callable, Iterator
+
+Replacement = Callable[..., Any]  # takes the original function, and then the call's arguments
+
+_lock = threading.Lock()
+_is_suspended = ContextVar("is_suspended", default=False)
+
+
+class Patch:
+    """A function or method that is replaced while any block needs it. The innermost block wins."""
+
+    def __init__(self, owner: Any, name: str) -> None:
+        self._owner, self._name, self._users = owner, name, 0
+        self._in_thread: ContextVar[Replacement | None] = ContextVar(name, default=None)
+        self._in_process: list[Replacement] = []
+
+    @contextmanager
+    def applied(self, replacement: Replacement) -> Iterator[None]:
+        """For the calling thread alone."""
+        token = self._in_thread.set(replacement)
+        try:
+            with self._installed():
+                yield
+        finally:
+            self._in_thread.reset(token)
+
+    @contextmanager
+    def applied_everywhere(self, replacement: Replacement) -> Iterator[None]:
+        """For every thread that has no replacement of its own."""
+        self._in_process.append(replacement)
+        try:
+            with self._installed():
+                yield
+        finally:
+            self._in_process.remove(replacement)
+
+    @contextmanager
+    def _installed(self) -> Iterator[None]:
+        with _lock:
+            if not self._users:
+                self._original = inspect.getattr_static(self._owner, self._name)
+                setattr(self._owner, self._name, self._wrap(self._original))
+            self._users += 1
+        try:
+            yield
+        finally:
+            with _lock:
+                self._users -= 1
+                if not self._users:
+                    setattr(self._owner, self._name, self._original)
+
+    def _wrap(self, original: Any) -> Any:
+        is_method = isinstance(original, (staticmethod, classmethod))
+        function = original.__func__ if is_method else original
+
+        @wraps(function)
+        def either(*args: Any, **kwargs: Any) -> Any:
+            replacement = self._in_thread.get() or next(reversed(self._in_process), None)
+            if replacement is None or _is_suspended.get():
+                return function(*args, **kwargs)
+            return replacement(function, *args, **kwargs)
+
+        return type(original)(either) if is_method else either
+
+
+@contextmanager
+def unpatched() -> Iterator[None]:
+    """The calling thread gets every original function."""
+    token = _is_suspended.set(True)
+    try:
+        yield
+    finally:
+        _is_suspended.reset(token)
+
+
+def by_name(replacement: Replacement, *leading: Any) -> Replacement:
+    """Calls `replacement(*leading, call, given)`, where `given` has all the arguments by name.
+
+    `call(**changes)` runs the original function, with those of its arguments changed.
+    """
+
+    def bind(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        bound = inspect.signature(function).bind(*args, **kwargs)
+        bound.apply_defaults()
+        return replacement(*leading, partial(_call, function, bound), bound.arguments)
+
+    return bind
+
+
+def _call(function: Any, bound: inspect.BoundArguments, /, **changes: Any) -> Any:
+    bound.arguments.update(changes)
+    return function(*bound.args, **bound.kwargs)
