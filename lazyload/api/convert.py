@@ -18,8 +18,8 @@ from lazyload.api.arguments import (
 )
 from lazyload.api.options import AnyPath, ConvertOptions, Options, takes
 from lazyload.conversion.checks import check_not_hidden, check_source_is_safe
-from lazyload.conversion.form import Form
 from lazyload.conversion.job import place_in_job, run_job
+from lazyload.conversion.output_options import OutputOptions
 from lazyload.conversion.outputs import WRITERS, Output
 from lazyload.conversion.plan import Conversion, plan_conversion
 from lazyload.conversion.write import stream_tensors, write_file
@@ -75,10 +75,10 @@ def convert(
     )
     path = Path(parse_path(destination))
     is_file = path.suffix == ".safetensors"
-    form = Form(target, format, path.name if is_file else "", max_shard_bytes)
+    wanted = OutputOptions(target, format, path.name if is_file else "", max_shard_bytes)
     with collector_paused():
-        catalogs, pipeline = _open_models(source, options, form)
-        conversion = plan_conversion(catalogs, pipeline, form, path)
+        catalogs, pipeline = _open_models(source, options, wanted)
+        conversion = plan_conversion(catalogs, pipeline, wanted, path)
     # Ranks that are cut from one shard may each want a part of the same bytes.
     is_shared = any(c.degree(target) > c.layout.world_size for c in catalogs.values())
     reading = replace(reading, is_shared=is_shared)
@@ -107,17 +107,17 @@ def convert(
 
 
 def _open_models(
-    source: AnyPath, options: Options, form: Form
+    source: AnyPath, options: Options, wanted: OutputOptions
 ) -> tuple[dict[str, Catalog], Folder | None]:
     """One model, or a pipeline's components and its folder."""
     try:
         return {"": open_catalog(source, options)}, None
     except SeveralModels as error:
         pipeline, components = error.folder, error.components
-    is_plain = form.format == "safetensors" and not (form.file_name or form.target.scheme)
+    is_plain = wanted.format == "safetensors" and not (wanted.file_name or wanted.target.scheme)
     is_whole = options.get("key") is None and options.get("include") is None
     is_whole = is_whole and not any(map(options.get, ("exclude", "rename", "rules")))
-    if not (is_plain and is_whole) or form.target.world_size not in (None, 1):
+    if not (is_plain and is_whole) or wanted.target.world_size not in (None, 1):
         raise UsageError(
             f"{pipeline.path} is a diffusers pipeline, which converts to a folder of safetensors, "
             "with --dtype, --variant and --max-shard-size. For anything else, pass the folder of "

@@ -14,7 +14,7 @@ from lazyload.quantization import SCHEMES
 from lazyload.rules import Replicate, Split
 from lazyload.storage.local import LOCAL
 
-RULES_FORM = '{"*.up.weight": {"axis": 0, "parts": [1, 1]}, "*.norm.*": "replicate"}'
+RULES_EXAMPLE = '{"*.up.weight": {"axis": 0, "parts": [1, 1]}, "*.norm.*": "replicate"}'
 
 
 # How each option is spelled as a flag, where it is more than `--name VALUE`.
@@ -22,7 +22,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "world_size": {"type": int, "metavar": "N"},
     "dtype": {"choices": CAST_NAMES, "metavar": "D"},
     "quantize": {"choices": SCHEMES},
-    "rules": {"metavar": "FILE", "help": f"split rules, as JSON: {RULES_FORM}"},
+    "rules": {"metavar": "FILE", "help": f"split rules, as JSON: {RULES_EXAMPLE}"},
     "include": {"action": "append", "metavar": "GLOB"},
     "exclude": {"action": "append", "metavar": "GLOB"},
     "rename": {"action": "append", "nargs": 2, "metavar": ("REGEX", "NEW")},
@@ -72,7 +72,7 @@ def _parse_rule(path: str, pattern: str, value: Any) -> Split | Replicate:
     except (TypeError, UsageError):
         raise UsageError(
             f"{path}: the rule for {pattern!r} is not valid. A rules file looks like\n  "
-            f"{RULES_FORM}"
+            f"{RULES_EXAMPLE}"
         ) from None
 
 

@@ -117,10 +117,10 @@ def _print(report: dict[str, Any]) -> None:
 
 def _print_fit(target: dict[str, Any]) -> None:
     nbytes, free = target["bytes_per_gpu"], target["gpu_free_bytes"]
-    form = "".join(f", {target[key]}" for key in ("dtype", "quantize") if target[key])
+    kind = "".join(f", {target[key]}" for key in ("dtype", "quantize") if target[key])
     exact = f" ({size(nbytes)})" if nbytes < GIB else ""
     print(
-        f"On {counted(target['world_size'], 'GPU')}{form}: {nbytes / GIB:.2f} GiB per GPU{exact}."
+        f"On {counted(target['world_size'], 'GPU')}{kind}: {nbytes / GIB:.2f} GiB per GPU{exact}."
     )
     for index, error in target["gpu_errors"].items():
         print(f"GPU {index} can't be used: {error}")

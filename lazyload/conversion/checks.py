@@ -30,7 +30,7 @@ def check_not_hidden(conversion: Conversion) -> None:
     for name in conversion.destination.stems:
         folder = conversion.destination.folder / name
         with suppress(CheckpointError):
-            if open_layout(str(folder), Query()).conversion == conversion.identity:
+            if open_layout(str(folder), Query()).conversion == conversion.fingerprint.conversion:
                 continue
         raise CheckpointError(
             f"{folder} has the new files, but also an earlier checkpoint, which --force does not "

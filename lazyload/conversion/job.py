@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import os
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Callable, Mapping
 
 from lazyload.conversion.destination import file_state, read_stamp
 from lazyload.conversion.outputs import Output
 from lazyload.conversion.plan import Conversion
-from lazyload.conversion.staging import IsReusable, open_staging
+from lazyload.conversion.transaction import IsReusable, open_transaction
 from lazyload.engine.progress import Progress, show_progress
 
 Write = Callable[[Output, Progress, str], None]  # to a path, which it syncs
@@ -29,37 +29,35 @@ def run_job(
 ) -> None:
     """A process writes its share, then any file that nobody is writing, then waits for the rest."""
     rank, size = place_in_job()
-    job = _job_name(conversion) if size > 1 else None
-    with open_staging(conversion.destination, force, _reusable(conversion, checksums), job) as new:
-        outputs, pending = conversion.outputs, new.pending()
+    job = _job_name(conversion.fingerprint.conversion) if size > 1 else None
+    is_reusable = _reusable(conversion, checksums)
+    with open_transaction(conversion.destination, force, is_reusable, job) as transaction:
+        outputs, pending = conversion.outputs, transaction.pending()
         share = [output for output in outputs[rank::size] if output.name in pending]
         total_bytes, shown = sum(out.read_bytes for out in share), progress if rank == 0 else False
         with show_progress("converting", total_bytes, shown, long=True) as display:
             for chosen, wait in ((share, False), (outputs[::-1], False), (outputs, True)):
                 for output in chosen:
-                    with new.work.lock(f"{new.staged[output.name].stem}.lock", wait) as is_held:
-                        if is_held and not new.is_finished(output.name):
-                            with new.new_file(output.name) as path:
-                                write(output, display, str(path))
-        new.commit()
+                    transaction.write_once(output.name, partial(write, output, display), wait)
+        transaction.commit()
 
 
-def _job_name(conversion: Conversion) -> str:
+def _job_name(conversion: str) -> str:
     """Not from MASTER_ADDR, which the hosts of one job may spell differently."""
     settings = [os.environ.get(name) for name in ("TORCHELASTIC_RUN_ID", "MASTER_PORT")]
-    return hashlib.sha256(ascii((conversion.identity, settings)).encode()).hexdigest()[:32]
+    return hashlib.sha256(ascii((conversion, settings)).encode()).hexdigest()[:32]
 
 
 def _reusable(conversion: Conversion, checksums: Checksums) -> IsReusable:
     """A file from another copy of a source without checksums is compared with this copy."""
-    outputs = {output.name: output for output in conversion.outputs}
+    outputs, ours = {out.name: out for out in conversion.outputs}, conversion.fingerprint
     expected = lru_cache(maxsize=None)(lambda name: checksums(outputs[name]))
 
     @lru_cache(maxsize=None)
     def judge(name: str, path: Path, state: object) -> bool:
         stamp = read_stamp(path)
-        if stamp is None or stamp.conversion != conversion.identity:
+        if stamp is None or stamp.conversion != ours.conversion:
             return False
-        return stamp.witness == conversion.witness or expected(name).items() <= stamp.crcs.items()
+        return stamp.source_copy == ours.source_copy or expected(name).items() <= stamp.crcs.items()
 
     return lambda name, path: judge(name, path, file_state(path))

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Callable
 
-from lazyload.conversion.form import Form
-from lazyload.conversion.identity import Identity
+from lazyload.conversion.fingerprint import Fingerprint
+from lazyload.conversion.output_options import OutputOptions
 from lazyload.conversion.write import file_requests
 from lazyload.core.expression import Quantized
 from lazyload.formats.stamp import Stamp
@@ -35,10 +35,10 @@ class Output:
 
 
 def plan_outputs(
-    catalog: Catalog, form: Form, identity: Identity, folder: str
+    catalog: Catalog, options: OutputOptions, fingerprint: Fingerprint, folder: str
 ) -> tuple[list[Output], dict[str, bytes]]:
     """Also gives the small files that name them."""
-    layout, target, format = catalog.layout, form.target, form.format
+    layout, target, format = catalog.layout, options.target, options.format
     degree = catalog.degree(target)
     # A tag comes from a file, so only its number is taken over. GLM-130B needs a bare one.
     number = re.fullmatch(r"(global_step|iter_)?([0-9]{1,18})", layout.tag)
@@ -58,7 +58,7 @@ def plan_outputs(
         stored = stored_names(rank)
         rules = {name: catalog.rule_for(stored.get(name, name)) for name in specs}
         stamp = Stamp(
-            identity.conversion,
+            fingerprint.conversion,
             layout.family,
             rank,
             degree,
@@ -69,22 +69,22 @@ def plan_outputs(
             {name: rule for name, rule in rules.items() if rule is not None},
             frozenset(name for name in specs if layout.is_linear(stored.get(name, name))),
             ties,
-            identity.witness,
+            fingerprint.source_copy,
         )
         return WRITERS[format]({name: spec.tensor for name, spec in specs.items()}, stamp)
 
     contents: dict[str, Callable[[], Writer]] = {}
-    finals = {"latest": tag.encode()} if format == "pt" else {}
-    if form.max_shard_bytes:
+    indexes = {"latest": tag.encode()} if format == "pt" else {}
+    if options.max_shard_bytes:
         specs = catalog.specs(0, target)
-        groups = _group(specs, form.max_shard_bytes)
+        groups = _group(specs, options.max_shard_bytes)
         weight_map = {}
         for part, names in enumerate(groups):
-            name = part_file(part, len(groups), form.stem)
+            name = part_file(part, len(groups), options.stem)
             contents[name] = partial(content, 0, {n: specs[n] for n in names}, part, len(groups))
             weight_map.update(dict.fromkeys(names, name))
         metadata = {"total_size": sum(spec.nbytes for spec in specs.values())}
-        finals[index_file(form.stem)] = json.dumps(
+        indexes[index_file(options.stem)] = json.dumps(
             {"metadata": metadata, "weight_map": weight_map}, indent=2
         ).encode()
     else:
@@ -94,7 +94,7 @@ def plan_outputs(
             elif degree > 1:
                 name = converted.rank_file(rank, degree)
             else:
-                name = form.file_name or f"{form.stem}.safetensors"
+                name = options.file_name or f"{options.stem}.safetensors"
             contents[name] = partial(content, rank, None, 0, 1)
 
     outputs = []
@@ -103,7 +103,7 @@ def plan_outputs(
         plan = plan_reads(file_requests(writer))
         path = posixpath.join(folder, name)
         outputs.append(Output(path, writer.nbytes, plan.read_bytes, make))
-    return outputs, {posixpath.join(folder, name): data for name, data in finals.items()}
+    return outputs, {posixpath.join(folder, name): data for name, data in indexes.items()}
 
 
 def _group(specs: TensorSpecs, max_bytes: int) -> list[list[str]]:

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Mapping
 
 from lazyload.conversion.destination import Destination
-from lazyload.conversion.form import Form, fit_form, library_stem
-from lazyload.conversion.identity import identify, source_files
+from lazyload.conversion.fingerprint import Fingerprint, source_files, take_fingerprint
+from lazyload.conversion.output_options import OutputOptions, adapt_options, library_stem
 from lazyload.conversion.outputs import Output, plan_outputs
 from lazyload.core.manifest import Source
 from lazyload.core.text import listing
@@ -28,8 +28,7 @@ from lazyload.storage.base import Folder
 @dataclass
 class Conversion:
     destination: Destination
-    identity: str
-    witness: str  # see `Stamp`
+    fingerprint: Fingerprint
     outputs: list[Output] = field(default_factory=list)
     source_paths: set[str] = field(default_factory=set)  # its files, and the folders it is known by
     left_out: dict[str, str] = field(default_factory=dict)  # each with its reason
@@ -43,29 +42,31 @@ class Conversion:
 
 
 def plan_conversion(
-    catalogs: Mapping[str, Catalog], pipeline: Folder | None, form: Form, path: Path
+    catalogs: Mapping[str, Catalog], pipeline: Folder | None, options: OutputOptions, path: Path
 ) -> Conversion:
     """`catalogs` has a pipeline's components by their names, or else one model under ""."""
-    models = [(name, catalog, fit_form(form, catalog)) for name, catalog in catalogs.items()]
-    identity = identify(models)
-    destination = Destination(path, bool(form.file_name))
-    conversion = Conversion(destination, *identity)
-    for folder, catalog, own_form in models:
+    models = [
+        (name, catalog, adapt_options(options, catalog)) for name, catalog in catalogs.items()
+    ]
+    fingerprint = take_fingerprint(models)
+    destination = Destination(path, bool(options.file_name))
+    conversion = Conversion(destination, fingerprint)
+    for folder, catalog, own_options in models:
         layout = catalog.layout
-        outputs, indexes = plan_outputs(catalog, own_form, identity, folder)
+        outputs, indexes = plan_outputs(catalog, own_options, fingerprint, folder)
         conversion.outputs += outputs
         destination.weights.update((output.name, output.nbytes) for output in outputs)
         destination.indexes.update(indexes)
-        destination.stems[folder] = own_form.stem
-        conversion.notes += (f"{layout.name}: {note}" for note in own_form.notes)
+        destination.stems[folder] = own_options.stem
+        conversion.notes += (f"{layout.name}: {note}" for note in own_options.notes)
         conversion.source_paths.update(
             [catalog.path, layout.name, *([layout.folder.parent.path] if layout.tag else ())],
             (extent.path for file in source_files(catalog) for extent in file.source.extents),
         )
         root = pipeline or layout.root
-        if root and not form.file_name:
+        if root and not options.file_name:
             found = find_side_files(_search(catalog, root, path))
-            _add_side_files(conversion, found, _corrected(found, catalog, own_form), folder)
+            _add_side_files(conversion, found, _corrected(found, catalog, own_options), folder)
         passed_over = layout.probe.passed_over if layout.root else ()
         for place in filter(mentions_training_state, passed_over):
             conversion.left_out[f"the tensors under {place}"] = TRAINING
@@ -83,8 +84,10 @@ def plan_conversion(
     return conversion
 
 
-def _corrected(found: SideFiles, catalog: Catalog, form: Form) -> dict[str, Source | bytes]:
-    target = form.target
+def _corrected(
+    found: SideFiles, catalog: Catalog, options: OutputOptions
+) -> dict[str, Source | bytes]:
+    target = options.target
     configs = catalog.layout.correct_configs(found.copied, catalog.degree(target), target.dtype)
     # A model that was saved with GLM's own quantized layers has the code to read them.
     is_glms = saved_scheme(catalog.layout.probe.tensors)

@@ -17,7 +17,7 @@ from typing import BinaryIO, Iterable, Iterator
 
 from lazyload.errors import CheckpointError
 
-MUTEX, CLAIM, LOCK, PARTIAL, STAGED = "mutex", ".claim", ".lock", ".part", ".done"
+MUTEX, CLAIM, LOCK, PARTIAL, FINISHED = "mutex", ".claim", ".lock", ".part", ".done"
 ABANDONED_SECONDS, STALE_SECONDS, POLL_SECONDS = 0.3, 10, 0.01
 MAX_ATTEMPTS = 200
 
@@ -29,7 +29,7 @@ class WorkFolder:
         self.has_locks = True
 
     @contextmanager
-    def claim(self, destination: Path, job: str | None, keep_staged: bool) -> Iterator[None]:
+    def claim(self, destination: Path, job: str | None, keep_finished: bool) -> Iterator[None]:
         """The processes of one `job` share the folder. Any other process gets an error."""
         made = [folder for folder in self.path.parents if not folder.exists()]
         prefix, is_abandoned = f"{job or uuid.uuid4().hex}.", self._is_abandoned()
@@ -44,7 +44,7 @@ class WorkFolder:
                     )
                 if not others and (self.has_locks or job is None):
                     self.was_interrupted = is_abandoned or bool(self._files())
-                    _remove(p for p in self._files() if not keep_staged or p.suffix != STAGED)
+                    _remove(p for p in self._files() if not keep_finished or p.suffix != FINISHED)
                 if self.has_locks:
                     held.enter_context(self.lock(claim.name))
             try:

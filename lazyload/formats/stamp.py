@@ -29,7 +29,7 @@ class Stamp:
     rules: Mapping[str, Rule]
     linear: frozenset[str]
     ties: Mapping[str, str]
-    witness: str = ""  # which copy of a source without checksums was read
+    source_copy: str = ""  # which copy of a source without checksums was read
 
 
 def encode_stamp(stamp: Stamp) -> str:
@@ -44,8 +44,8 @@ def encode_stamp(stamp: Stamp) -> str:
         if name in stamp.ties:
             entry["tied_to"] = stamp.ties[name]
     head = {key: getattr(stamp, key) for key in ("conversion", "family", *_COUNTS, "quantize")}
-    if stamp.witness:
-        head["witness"] = stamp.witness
+    if stamp.source_copy:
+        head["witness"] = stamp.source_copy
     return json.dumps({"version": VERSION, **head, "tensors": tensors}, separators=(",", ":"))
 
 

@@ -136,8 +136,8 @@ class Layout:
         rule = self._rules.first_match(name)
         return rule(name) if callable(rule) else rule
 
-    def doubts(self) -> dict[str, list[str]]:
-        """Warnings about rules that nothing recorded settles, each with the names it concerns."""
+    def rule_warnings(self) -> dict[str, list[str]]:
+        """Warnings about rules that are only a guess, each with the names that it concerns."""
         return {}
 
     def is_linear(self, name: str) -> bool:

@@ -105,7 +105,7 @@ class Pipeline(Layout):
         table = megatron.rules(self.probe.tensors, self._args, version, self.world_size, Mean())
         return {**table, **{f"{layer}.*": Mean() for layer in self._final_norms()}}
 
-    def doubts(self) -> dict[str, list[str]]:
+    def rule_warnings(self) -> dict[str, list[str]]:
         version = re.findall(r"\d{1,9}", str(self._run_state.get("ds_version"))[:50])
         if self.family != NEOX or tuple(map(int, version[:2])) >= FIRST_DEEPSPEED_AFTER_BLOCKS:
             return {}

@@ -41,9 +41,9 @@ def log_omissions(catalog: Catalog, target: Target, records_rules: bool = False)
             name_tensors(unknown),
         )
     if records_rules or catalog.degree(target) != layout.world_size:
-        for doubt, names in layout.doubts().items():
+        for warning, names in layout.rule_warnings().items():
             if not all(map(catalog.rules.first_match, names)):
-                log.warning("%s: %s", source, doubt)
+                log.warning("%s: %s", source, warning)
 
 
 def log_notes(layout: Layout) -> None:

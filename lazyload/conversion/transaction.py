@@ -1,7 +1,7 @@
 """Puts new files in place so that a kill, a full disk or a second process loses nothing.
 
-Inside `open_staging`, write each weights file through `new_file`, and then `commit`. The files wait
-in the work folder until all are whole, so the commit only renames.
+Inside `open_transaction`, write each weights file through `new_file`, and then `commit`. The files
+wait in the work folder until all are whole, so the commit only renames.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Callable, Iterator
 
 from lazyload.conversion.destination import Destination, file_state
-from lazyload.conversion.work_folder import PARTIAL, STAGED, WorkFolder
+from lazyload.conversion.work_folder import FINISHED, LOCK, PARTIAL, WorkFolder
 from lazyload.core.limits import MIB
 from lazyload.core.manifest import Source
 from lazyload.core.text import listing, size
@@ -29,28 +29,29 @@ IsReusable = Callable[[str, Path], bool]
 
 
 @contextmanager
-def open_staging(
+def open_transaction(
     destination: Destination,
     force: bool,
     is_reusable: IsReusable | None = None,
     job: str | None = None,
-) -> Iterator[Staging]:
+) -> Iterator[Transaction]:
     """`is_reusable` lets it take files from an interrupted run, or from the `job`'s processes."""
     destination.check()
     work = WorkFolder(destination.work_folder)
-    with work.claim(destination.path, job, keep_staged=is_reusable is not None):
-        staging = Staging(destination, work, is_reusable, work.was_interrupted or job is not None)
-        staging.preflight(force)
+    with work.claim(destination.path, job, keep_finished=is_reusable is not None):
+        is_resumed = work.was_interrupted or job is not None
+        transaction = Transaction(destination, work, is_reusable, is_resumed)
+        transaction.preflight(force)
         try:
-            yield staging
+            yield transaction
         except (OSError, CheckpointError):
             # Without locks, the first of a job's processes to finish clears the others' files away.
-            is_whole = all((destination.folder / name).exists() for name in destination.names)
-            if work.has_locks or not (is_whole and all(map(staging.is_placed, staging.staged))):
+            exist = all((destination.folder / name).exists() for name in destination.names)
+            if work.has_locks or not exist or transaction.pending():
                 raise
 
 
-class Staging:
+class Transaction:
     def __init__(
         self,
         destination: Destination,
@@ -61,7 +62,7 @@ class Staging:
         """Unless it `is_resumed`, files in place are written again: they may be damaged."""
         self.destination, self.work = destination, work
         self._is_reusable, self._is_resumed = is_reusable, is_resumed
-        self.staged = {n: work.path / f"{i}{STAGED}" for i, n in enumerate(destination.weights)}
+        self._waiting = {n: work.path / f"{i}{FINISHED}" for i, n in enumerate(destination.weights)}
         self._written: set[object] = set()
         self._replaceable: set[object] = set()
 
@@ -79,14 +80,14 @@ class Staging:
             self._replaceable = set(map(file_state, earlier))
             self._check_space()
 
-    def is_finished(self, name: str) -> bool:
-        return self._is_staged(name) or self.is_placed(name)  # a commit moves it this way
+    def _is_finished(self, name: str) -> bool:
+        return self._is_waiting(name) or self._is_placed(name)  # a commit moves it this way
 
-    def is_placed(self, name: str) -> bool:
+    def _is_placed(self, name: str) -> bool:
         return self._is_resumed and self._is_ours(name, self.destination.folder / name)
 
     def pending(self) -> list[str]:
-        return [name for name in self.staged if not self.is_finished(name)]
+        return [name for name in self._waiting if not self._is_finished(name)]
 
     @contextmanager
     def new_file(self, name: str) -> Iterator[Path]:
@@ -96,9 +97,16 @@ class Staging:
             yield path
             self._written.add(file_state(path))
             with self.work.mutex():
-                os.replace(path, self.staged[name])
+                os.replace(path, self._waiting[name])
         finally:
             path.unlink(missing_ok=True)
+
+    def write_once(self, name: str, write: Callable[[str], None], wait: bool) -> None:
+        """Does nothing if the file is finished or, without `wait`, another process is at it."""
+        with self.work.lock(self._waiting[name].stem + LOCK, wait) as is_held:
+            if is_held and not self._is_finished(name):
+                with self.new_file(name) as path:
+                    write(str(path))
 
     def commit(self) -> None:
         """Old weights go first and new ones come last, so none loads with the wrong config."""
@@ -106,7 +114,7 @@ class Staging:
         with self.work.mutex():
             names = sorted(destination.side_files, key=_is_weights)  # such as an adapter
             moves = {name: self._copy(destination.side_files[name]) for name in names}
-            moves.update((n, path) for n, path in self.staged.items() if self._is_staged(n))
+            moves.update((n, path) for n, path in self._waiting.items() if self._is_waiting(n))
             moves.update((n, self._copy(content)) for n, content in destination.indexes.items())
             earlier = self._earlier_files()
             if self.pending() or not self._replaceable.issuperset(map(file_state, earlier)):
@@ -126,15 +134,15 @@ class Staging:
             for parent in {folder, *((folder / name).parent for name in moves)}:
                 _sync_folder(parent)
 
-    def _is_staged(self, name: str) -> bool:
-        return self._is_ours(name, self.staged[name])
+    def _is_waiting(self, name: str) -> bool:
+        return self._is_ours(name, self._waiting[name])
 
     def _is_ours(self, name: str, path: Path) -> bool:
         state, is_reusable = file_state(path), self._is_reusable
         return bool(state and (state in self._written or (is_reusable and is_reusable(name, path))))
 
     def _earlier_files(self) -> list[Path]:
-        placed = {self.destination.folder / name for name in self.staged if self.is_placed(name)}
+        placed = {self.destination.folder / name for name in self._waiting if self._is_placed(name)}
         return self.destination.earlier_files(keep=placed)
 
     def _in_the_way(self, earlier: list[Path]) -> list[str]:
@@ -142,10 +150,10 @@ class Staging:
         if self.destination.is_file:
             return [path.name for path in earlier]
         expected = {"lost+found"}
-        ours = {path for name, path in self.staged.items() if self._is_staged(name)}
-        if ours.issuperset(self.work.path.glob(f"*{STAGED}")):
+        ours = {path for name, path in self._waiting.items() if self._is_waiting(name)}
+        if ours.issuperset(self.work.path.glob(f"*{FINISHED}")):
             expected.add(self.work.path.name)
-        if not earlier and any(map(self.is_finished, self.staged)):
+        if not earlier and any(map(self._is_finished, self._waiting)):
             expected.update(name.partition("/")[0] for name in self.destination.names)
         return sorted(set(os.listdir(self.destination.path)) - expected)
 

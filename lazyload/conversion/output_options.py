@@ -1,4 +1,4 @@
-"""The form that a conversion's output is to have, checked and fitted to a source."""
+"""What a conversion is asked to write, checked against a source and adapted to it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from lazyload.planning.specs import Target
 
 
 @dataclass(frozen=True)
-class Form:
+class OutputOptions:
     target: Target
     format: str
     file_name: str  # empty when the destination is a folder
@@ -23,21 +23,21 @@ class Form:
     notes: tuple[str, ...] = ()  # where it departs from what was asked
 
 
-def fit_form(form: Form, catalog: Catalog) -> Form:
-    layout, target = catalog.layout, form.target
-    _check(form, layout, catalog.degree(target))
-    form = replace(form, stem=library_stem(layout) or files.MODEL)
-    if form.stem == files.ADAPTER and form.max_shard_bytes:
+def adapt_options(options: OutputOptions, catalog: Catalog) -> OutputOptions:
+    layout, target = catalog.layout, options.target
+    _check(options, layout, catalog.degree(target))
+    options = replace(options, stem=library_stem(layout) or files.MODEL)
+    if options.stem == files.ADAPTER and options.max_shard_bytes:
         note = "peft reads no sharded adapter, so it is written as one file"
-        form = replace(form, max_shard_bytes=None, notes=(note,))
+        options = replace(options, max_shard_bytes=None, notes=(note,))
     kept = precision.kept_wide(layout, target.dtype) if target.dtype else set()
     stored = [n for n, t in layout.probe.tensors.items() if n in kept and t.dtype != target.dtype]
     spared = catalog.selection.choose(catalog.name, stored)
     if not spared:
-        return form
+        return options
     note = f"the model keeps these in float32, so they are not cast: {name_tensors(spared)}"
     target = replace(target, spared=frozenset(spared))
-    return replace(form, target=target, notes=(*form.notes, note))
+    return replace(options, target=target, notes=(*options.notes, note))
 
 
 def library_stem(layout: Layout) -> str:
@@ -50,17 +50,19 @@ def library_stem(layout: Layout) -> str:
     return files.DIFFUSERS if is_diffusers else files.MODEL
 
 
-def _check(form: Form, layout: Layout, degree: int) -> None:
-    if form.file_name and degree > 1:
+def _check(options: OutputOptions, layout: Layout, degree: int) -> None:
+    if options.file_name and degree > 1:
         raise UsageError(
-            f"{layout.name} has {degree} ranks, and {form.file_name} holds one. Pass "
+            f"{layout.name} has {degree} ranks, and {options.file_name} holds one. Pass "
             "--world-size 1 to merge them, or name a folder as the destination."
         )
-    if form.file_name and form.format != "safetensors":
+    if options.file_name and options.format != "safetensors":
         raise UsageError(
-            f"--format {form.format} writes a folder, so it can't be named {form.file_name}."
+            f"--format {options.format} writes a folder, so it can't be named {options.file_name}."
         )
-    if form.max_shard_bytes and (form.file_name or degree > 1 or form.format != "safetensors"):
+    if options.max_shard_bytes and (
+        options.file_name or degree > 1 or options.format != "safetensors"
+    ):
         raise UsageError(
             "--max-shard-size writes one rank as safetensors into a folder. Name a folder, and "
             "pass --world-size 1 if there are several ranks."

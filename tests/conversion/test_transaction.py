@@ -6,16 +6,16 @@ import pytest
 from support import refused
 
 from lazyload.conversion.destination import Destination
-from lazyload.conversion.staging import open_staging
+from lazyload.conversion.transaction import open_transaction
 
 
 def put(destination, data, force=False, then=lambda: None):
-    with open_staging(destination, force) as staging:
+    with open_transaction(destination, force) as transaction:
         for name in destination.weights:
-            with staging.new_file(name) as path:
+            with transaction.new_file(name) as path:
                 path.write_bytes(data)
         then()
-        staging.commit()
+        transaction.commit()
 
 
 def contents(folder):

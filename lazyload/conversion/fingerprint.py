@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from typing import Mapping, NamedTuple, Sequence
 
-from lazyload.conversion.form import Form
+from lazyload.conversion.output_options import OutputOptions
 from lazyload.core.expression import Expression, views_of
 from lazyload.core.manifest import Extent
 from lazyload.formats.stamp import VERSION
@@ -14,28 +14,28 @@ from lazyload.planning.catalog import Catalog
 from lazyload.storage import storage_for
 
 
-class Identity(NamedTuple):
+class Fingerprint(NamedTuple):
     conversion: str
-    witness: str  # see `Stamp`
+    source_copy: str  # see `Stamp`
 
 
-def identify(models: Sequence[tuple[str, Catalog, Form]]) -> Identity:
+def take_fingerprint(models: Sequence[tuple[str, Catalog, OutputOptions]]) -> Fingerprint:
     """Each model comes with the folder that it is written to."""
-    recipes = [(folder, _recipe(catalog, form)) for folder, catalog, form in models]
+    described = [(folder, _describe(catalog, options)) for folder, catalog, options in models]
     files = [file for _, catalog, _ in models for file in source_files(catalog)]
     if all(record.crc is not None for file in files for record in file.records):
-        return Identity(_digest(recipes), "")
+        return Fingerprint(_digest(described), "")
     paths = sorted({extent.path for extent in _extents(files)})
-    return Identity(_digest(recipes), _digest([storage_for(p).version(p) for p in paths]))
+    return Fingerprint(_digest(described), _digest([storage_for(p).version(p) for p in paths]))
 
 
 def source_files(catalog: Catalog) -> list[TensorFile]:
     return [file for shard in catalog.layout.all_shards() for file in shard.files]
 
 
-def _recipe(catalog: Catalog, form: Form) -> object:
+def _describe(catalog: Catalog, options: OutputOptions) -> object:
     """Not the paths: hosts may mount the source in different places."""
-    layout, files, target = catalog.layout, source_files(catalog), form.target
+    layout, files, target = catalog.layout, source_files(catalog), options.target
     return (
         VERSION,
         sorted((e.offset, e.nbytes, e.file_bytes, e.mtime_ns) for e in _extents(files)),
@@ -49,8 +49,8 @@ def _recipe(catalog: Catalog, form: Form) -> object:
             target.dtype,
             sorted(target.spared),
             target.scheme.quantizer.bits if target.scheme else 0,
-            form.format,
-            form.max_shard_bytes,
+            options.format,
+            options.max_shard_bytes,
         ),
     )
 
