@@ -34,6 +34,12 @@ TRACKER = "latest_checkpointed_iteration.txt"
 LAYER = re.compile(r"((?:.*?\.)??layers\.)(\d{1,9})(\..*)", re.DOTALL)
 _PREDICTION, _EMBEDDING = re.compile(r"(^|\.)mtp\."), re.compile(r"(^|\.)embedding\.")
 _MLP_NAMES = (("dense_h_to_4h", "dense_4h_to_h"), ("linear_fc1", "linear_fc2"))
+# The settings that interleave a GLU's branches in blocks of rows, and the layers that they affect.
+_INTERLEAVED = {
+    "moe_mlp_glu_interleave_size": "*.mlp.experts.*linear_fc1.[wb]*",
+    "moe_shared_expert_glu_interleave_size": "*.mlp.shared_experts.linear_fc1.*",
+    "use_grouped_gemm_for_dense_mlp": "*.mlp.linear_fc1.*",
+}
 _ROW_PARALLEL = (
     "attention.dense",
     "attention.linear_proj",
@@ -172,8 +178,12 @@ def rules(
     version: object,
     degree: int,
     shared: Rule,
+    is_merged: bool = False,
 ) -> RuleTable:
-    """`shared` is the rule for the norms and the row-parallel biases."""
+    """`shared` is the rule for the norms and the row-parallel biases.
+
+    `is_merged` says that the tensors of `degree` ranks were joined as they were saved.
+    """
     has_towers = any("language_model." in name for name in tensors)
 
     def qkv(name: str) -> Rule:
@@ -191,7 +201,12 @@ def rules(
     if args.get("swiglu") and not any(up(n) == GLU for n in tensors if n.endswith(firsts)):
         unsettled = Unsettled("`args` says swiglu, but the MLP's shapes do not")
         up = by_gating(tensors, *down, plain=unsettled)
-    return {
+    interleaved = {
+        pattern: _interleaved(setting, is_merged and degree > 1)
+        for setting, pattern in _INTERLEAVED.items()
+        if args.get(setting)
+    }
+    table: RuleTable = {
         "*layernorm.*": shared,
         "*_norm.*": shared,
         "*word_embeddings.norm.*": shared,
@@ -213,10 +228,26 @@ def rules(
         "*.mlp.router.expert_bias": Replicate(),
         "*.mlp.shared_experts.gate_weight": Replicate(),
         "*.mlp.shared_experts.linear_fc1.*": up,
-        "*.mlp.experts.*linear_fc[12].[wb]*": partial(_expert_rule, tensors, args),
+        "*.mlp.experts.*linear_fc1.[wb]*": partial(_expert_rule, tensors, args),
+        "*.mlp.experts.*linear_fc2.[wb]*": partial(_expert_rule, tensors, args),
         **{f"*{layer}.weight": Split(1) for layer in _ROW_PARALLEL},
         **{f"*{layer}.bias": shared for layer in _ROW_PARALLEL},
     }
+    return {**table, **interleaved}
+
+
+def _interleaved(setting: str, is_scrambled: bool) -> Rule:
+    """A merge as of two halves reorders interleaved rows, and only the same cut undoes that."""
+    advice = (
+        "parts [1, 1] gives the saved degree's ranks, and no rule gives another degree's"
+        if is_scrambled
+        else "its rule is axis 0 with no parts"
+    )
+    return Unsettled(
+        f"`args` has {setting}, and does not tell how linear_fc1's GLU was saved. Megatron-Bridge "
+        "saves two halves, whose rule is axis 0 with parts [1, 1]. Megatron-LM interleaves them: "
+        f"then {advice}"
+    )
 
 
 def _qkv_rule(ratio: float | None, args: Mapping[str, Any], version: object) -> Rule:
@@ -245,9 +276,11 @@ def _expert_rule(
         args.get("tensor_model_parallel_size"),
     ):
         return Unsettled("the experts have a tensor-parallel degree of their own")
+    up, down = (tensors.get(f"{match[1]}{layer}.weight{match[4]}") for layer in "12")
+    if any(weight and len(weight.shape) != 2 for weight in (up, down)):
+        return Unsettled("the experts are stacked in one tensor")
     if match[2] == "2":
         return Split(1) if match[3] == "weight" else Replicate()
-    up, down = (tensors.get(f"{match[1]}{layer}.weight{match[4]}") for layer in "12")
     return GLU if up and down and size_ratio(up.shape, down.shape) == 2 else Split(0)
 
 

@@ -77,7 +77,9 @@ class TorchDist(dcp.Distributed):
     def rule_table(self) -> RuleTable:
         args = self._args(self.probe)
         degree = positive(args.get("tensor_model_parallel_size")) or 1
-        return megatron.rules(self.probe.tensors, args, VERSION, degree, Replicate())
+        return megatron.rules(
+            self.probe.tensors, args, VERSION, degree, Replicate(), is_merged=True
+        )
 
     def _with_common(self, shard: Shard) -> Shard:
         """What is not sharded has a file of its own, or in later releases an entry."""

@@ -216,6 +216,17 @@ def test_torch_dist_with_experts(tmp_path, grouped, singleton):
     assert_same(load(tmp_path / "step", 1, world_size=2), expected)
 
 
+@pytest.mark.parametrize(("degree", "advice"), [(1, "no parts"), (2, "no rule gives another")])
+def test_torch_dist_with_an_interleaved_glu(tmp_path, degree, advice):
+    stack = "decoder.layers.mlp.experts.experts.linear_fc{}.weight".format
+    up, down = (random(1, 1, 24, 8), (1, 1, 12, 8)), (random(1, 1, 8, 12), (1, 1, 8, 12))
+    write_chunks(tmp_path / "step", {stack(1): up, stack(2): down})
+    args = {**ARGS, "moe_mlp_glu_interleave_size": 2, "tensor_model_parallel_size": degree}
+    save({"args": Namespace(**args)}, tmp_path / "step" / "common.pt")
+    with refused("moe_mlp_glu_interleave_size", advice):
+        load(tmp_path / "step", 0, world_size=2)
+
+
 def test_a_nemo_archive_with_distributed_weights(tmp_path):
     tensors, ranks = stacked_layers("model.")
     write_chunks(tmp_path / "in" / "model_weights", tensors)

@@ -255,6 +255,40 @@ def test_a_lost_last_stage(tmp_path):
         load(tmp_path, 0)
 
 
+@pytest.mark.parametrize(
+    ("setting", "layer"),
+    [
+        ("moe_mlp_glu_interleave_size", "experts.linear_fc{}.weight0"),
+        ("moe_mlp_glu_interleave_size", "experts.local_experts.0.linear_fc{}.weight"),
+        ("moe_shared_expert_glu_interleave_size", "shared_experts.linear_fc{}.weight"),
+        ("use_grouped_gemm_for_dense_mlp", "linear_fc{}.weight"),
+    ],
+)
+def test_an_interleaved_glu_is_not_cut_as_two_halves(tmp_path, setting, layer):
+    def interleave(gate, up):
+        return torch.stack([gate.view(-1, 2, 4), up.view(-1, 2, 4)], 1).view(-1, 4)
+
+    gate, up, down = random(8, 4), random(8, 4), random(4, 8)
+    first, second = (f"decoder.layers.0.mlp.{layer.format(n)}" for n in (1, 2))
+    for rank, rows in enumerate((slice(4), slice(4, 8))):
+        model = {first: interleave(gate[rows], up[rows]), second: down[:, rows]}
+        args = Namespace(tensor_model_parallel_size=2, **{setting: 2})
+        save({"model": model, "args": args}, tmp_path / f"mp_rank_0{rank}/model_optim_rng.pt")
+    assert_same(load(tmp_path, 1), model)
+    with refused(setting, "linear_fc1", "axis 0 with no parts"):
+        load(tmp_path, world_size=1)
+    merged = load(tmp_path, world_size=1, rules={first: Split(0)})
+    assert_same(merged, {first: interleave(gate, up), second: down})
+
+
+def test_stacked_experts_are_not_cut_as_matrices(tmp_path):
+    stack = "decoder.layers.0.mlp.experts.linear_fc{}.weight".format
+    model = {stack(1): random(2, 16, 4), stack(2): random(2, 4, 8)}
+    save({"model": model, "args": Namespace()}, tmp_path / "mp_rank_00/model_optim_rng.pt")
+    with refused("stacked in one tensor"):
+        load(tmp_path, 0, world_size=2)
+
+
 def test_expert_ranks_are_not_taken_for_stages(tmp_path):
     megatron(tmp_path, 1, [1, 1], expert_model_parallel_size=2)
     with refused("expert parallelism"):
