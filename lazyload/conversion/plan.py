@@ -31,6 +31,7 @@ class Conversion:
     fingerprint: Fingerprint
     outputs: list[Output] = field(default_factory=list)
     source_paths: set[str] = field(default_factory=set)  # its files, and the folders it is known by
+    side_paths: set[str] = field(default_factory=set)  # all that lies beside the source's weights
     left_out: dict[str, str] = field(default_factory=dict)  # each with its reason
     notes: list[str] = field(default_factory=list)
 
@@ -117,6 +118,7 @@ def _add_side_files(
     conversion: Conversion, found: SideFiles, files: Mapping[str, Source | bytes], folder: str
 ) -> None:
     destination = conversion.destination
+    conversion.side_paths.update(found.paths)
     written = [*destination.indexes, *destination.weights]
     taken = {*written, *map(posixpath.dirname, written)}
     for name, source in files.items():

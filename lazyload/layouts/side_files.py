@@ -89,6 +89,7 @@ class Search:
 class SideFiles:
     copied: dict[str, Source] = field(default_factory=dict)  # by their paths in the destination
     left_out: dict[str, str] = field(default_factory=dict)  # each with its reason
+    paths: set[str] = field(default_factory=set)  # of all that was seen, copied or not
     names_seen: int = 0
 
 
@@ -98,6 +99,7 @@ def find_side_files(search: Search) -> SideFiles:
     for folder in search.folders:
         for name in filter(folder.has, CONFIG_FILES):
             found.copied.setdefault(name, folder.file(name))
+            found.paths.add(posixpath.join(folder.path, name))
     for folder in search.walked:
         _walk(search, folder, "", found, has_shards=False)
     return found
@@ -132,6 +134,7 @@ def _walk(search: Search, folder: Folder, prefix: str, found: SideFiles, has_sha
         return
     if len(names) > MAX_NAMES:
         found.left_out[f"{names[MAX_NAMES]} and all after it"] = TOO_MANY
+    found.paths.update(posixpath.join(folder.path, name) for name in names[:MAX_NAMES])
     names = [name for name in names[:MAX_NAMES] if not _is_skipped(search, folder, name)]
     entries = folder.for_each(lambda name: _look(search, folder, name, not prefix), names)
     for name, entry in zip(names, entries):
@@ -221,7 +224,10 @@ def _architectures(folder: Folder) -> object:
 
 
 def _leads_inside(path: str, root: str) -> bool:
-    """In the hub's cache, each file is a link into a folder `blobs` above its snapshot."""
+    """The hub's cache links to a repository's `blobs/HASH`, or to the shared `blobs/XX/HASH`."""
     target, top = LOCAL.resolve(path), LOCAL.resolve(root)
-    is_blob = target.parent.name == "blobs" and target.parents[1] / "snapshots" in top.parents
-    return top in target.parents or is_blob
+    repositories = [folder.parent for folder in top.parents if folder.name == "snapshots"]
+    return top in target.parents or any(
+        target.parent in (repository / "blobs", repository.parent / "blobs" / target.name[:2])
+        for repository in repositories
+    )

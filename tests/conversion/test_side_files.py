@@ -6,6 +6,7 @@ import os
 import shutil
 import tarfile
 import tracemalloc
+from contextlib import suppress
 
 import pytest
 import torch
@@ -120,7 +121,8 @@ def test_links_lead_neither_out_of_the_source_nor_out_of_the_destination(source,
     assert os.listdir(private) == ["key"]
 
 
-def test_the_hubs_cache_is_all_links(tmp_path, out):
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_the_hubs_cache_is_all_links(tmp_path, out, is_shared):
     names = ["model.safetensors", "modeling_mine.py", "1_Pooling/config.json"]
     snapshot = fill(tmp_path / "models--a--b" / "snapshots" / "c0ffee", *names)
     blobs = fill(tmp_path / "models--a--b", "blobs/unused", "refs/main") / "blobs"
@@ -128,9 +130,74 @@ def test_the_hubs_cache_is_all_links(tmp_path, out):
     for number, name in enumerate(names):
         (snapshot / name).rename(blobs / str(number))
         (snapshot / name).symlink_to(blobs / str(number))
+        if is_shared:
+            stored = tmp_path / "blobs" / f"a{number}" / f"a{number}".ljust(64, "0")
+            stored.parent.mkdir(parents=True)
+            (blobs / str(number)).rename(stored)
+            (blobs / str(number)).symlink_to(os.path.relpath(stored, blobs))
+    for secret in ("token", "models--c--d/blobs/0", "blobs/private/key"):
+        (snapshot / secret.replace("/", "-")).symlink_to(fill(tmp_path, secret) / secret)
     for path in (snapshot, blobs.parent):
         lazyload.convert(path, out, force=True)
         assert names_in(out) == set(names)
+
+
+@pytest.mark.parametrize("is_relayed", [False, True])
+@pytest.mark.parametrize(
+    ("link", "target"),
+    [
+        ("config.json", "config.json"),
+        ("docs/base.json", "config.json"),
+        ("model.fp16.safetensors", "model.safetensors"),
+    ],
+)
+def test_force_spares_a_source_that_links_into_the_destination(
+    source, out, link, target, is_relayed
+):
+    fill(out, "model.safetensors")
+    for folder in (source, out):
+        (folder / "config.json").write_text('{"dtype": "float16"}')
+    if is_relayed:
+        (out / target).symlink_to((out / target).rename(out.parent / "elsewhere"))
+    fill(source, link).joinpath(link).unlink()
+    (source / link).symlink_to(os.path.relpath(out / target, (source / link).parent))
+    before = (source / link).read_bytes()
+    with refused(link, "would change its source"):
+        lazyload.convert(source, out, dtype="float32", force=True)
+    assert (source / link).read_bytes() == before
+
+
+def test_force_replaces_a_link_to_the_sources_config_and_not_the_config(source, out):
+    (source / "config.json").write_text('{"dtype": "float16"}')
+    (fill(out, "notes.txt") / "config.json").symlink_to(source / "config.json")
+    lazyload.convert(source, out, dtype="float32", force=True)
+    dtypes = [json.loads((f / "config.json").read_text())["dtype"] for f in (source, out)]
+    assert dtypes == ["float16", "float32"]
+
+
+@pytest.mark.parametrize("replacing", [False, True])
+@pytest.mark.parametrize("options", [{}, {"max_shard_size": 1}, {"format": "pt"}])
+def test_weights_never_load_without_their_side_files(source, out, monkeypatch, options, replacing):
+    """A kill can come between any two renames."""
+    side = ["config.json", "tokenizer.json", "z/config.json", "z/model.safetensors"]
+    save_file({"a": random(2), "b": random(2)}, fill(source, *side) / "model.safetensors")
+    if replacing:
+        save_file({"old": random(2)}, fill(out, "config.json") / "model.safetensors")
+        (out / "config.json").write_text("{}")
+    seen, rename = set(), os.replace
+
+    def look(*paths):
+        rename(*paths)
+        with suppress(lazyload.CheckpointError):
+            if "old" in load(out):
+                assert (out / "config.json").read_text() == "{}"
+            else:
+                assert all((out / n).read_bytes() == (source / n).read_bytes() for n in side)
+                seen.add("whole")
+
+    monkeypatch.setattr(os, "replace", look)
+    lazyload.convert(source, out, force=True, **options)
+    assert seen == {"whole"}
 
 
 def test_a_tars_names_stay_inside_the_destination(source, tmp_path, caplog):
