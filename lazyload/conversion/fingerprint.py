@@ -51,6 +51,7 @@ def _describe(catalog: Catalog, options: OutputOptions) -> object:
             target.scheme.quantizer.bits if target.scheme else 0,
             options.format,
             options.max_shard_bytes,
+            *sorted(options.metadata.items()),
         ),
     )
 

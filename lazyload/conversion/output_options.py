@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Mapping
 
+from lazyload.conversion.metadata import output_metadata
 from lazyload.core.text import name_tensors
 from lazyload.errors import UsageError
 from lazyload.layouts.base import Layout
@@ -20,24 +22,36 @@ class OutputOptions:
     file_name: str  # empty when the destination is a folder
     max_shard_bytes: int | None
     stem: str = files.MODEL  # of the names of one rank's safetensors
+    metadata: Mapping[str, str] = field(default_factory=dict)  # for each safetensors header
     notes: tuple[str, ...] = ()  # where it departs from what was asked
 
 
 def adapt_options(options: OutputOptions, catalog: Catalog) -> OutputOptions:
     layout, target = catalog.layout, options.target
     _check(options, layout, catalog.degree(target))
-    options = replace(options, stem=library_stem(layout) or files.MODEL)
-    if options.stem == files.ADAPTER and options.max_shard_bytes:
-        note = "peft reads no sharded adapter, so it is written as one file"
-        options = replace(options, max_shard_bytes=None, notes=(note,))
+    stem, max_shard_bytes, notes = library_stem(layout) or files.MODEL, options.max_shard_bytes, []
+    if stem == files.ADAPTER and max_shard_bytes:
+        max_shard_bytes = None
+        notes.append("peft reads no sharded adapter, so it is written as one file")
     kept = precision.kept_wide(layout, target.dtype) if target.dtype else set()
     stored = [n for n, t in layout.probe.tensors.items() if n in kept and t.dtype != target.dtype]
     spared = catalog.selection.choose(catalog.name, stored)
-    if not spared:
-        return options
-    note = f"the model keeps these in float32, so they are not cast: {name_tensors(spared)}"
-    target = replace(target, spared=frozenset(spared))
-    return replace(options, target=target, notes=(*options.notes, note))
+    if spared:
+        target = replace(target, spared=frozenset(spared))
+        notes.append(
+            f"the model keeps these in float32, so they are not cast: {name_tensors(spared)}"
+        )
+    has_header = options.format == "safetensors"
+    metadata, warnings = output_metadata(catalog, target, has_header, bool(max_shard_bytes))
+    return OutputOptions(
+        target,
+        options.format,
+        options.file_name,
+        max_shard_bytes,
+        stem,
+        metadata,
+        (*notes, *warnings),
+    )
 
 
 def library_stem(layout: Layout) -> str:

@@ -71,7 +71,8 @@ def plan_outputs(
             ties,
             fingerprint.source_copy,
         )
-        return WRITERS[format]({name: spec.tensor for name, spec in specs.items()}, stamp)
+        tensors = {name: spec.tensor for name, spec in specs.items()}
+        return WRITERS[format](tensors, stamp, options.metadata)
 
     contents: dict[str, Callable[[], Writer]] = {}
     indexes = {"latest": tag.encode()} if format == "pt" else {}

@@ -24,8 +24,10 @@ DOS_EPOCH = 0x21  # 1 January 1980, so that the same input gives the same file
 class TorchWriter(Writer):
     """zipfile can't be used: it must see each record's bytes, and these go through the engine."""
 
-    def __init__(self, tensors: Mapping[str, Expression], stamp: Stamp) -> None:
-        super().__init__(tensors, stamp)
+    def __init__(
+        self, tensors: Mapping[str, Expression], stamp: Stamp, metadata: Mapping[str, str]
+    ) -> None:
+        super().__init__(tensors, stamp, metadata)
         untied = (name for name in tensors if name not in stamp.ties)
         self._keys = {name: str(key) for key, name in enumerate(untied)}
         self._pickle = self._make_pickle()

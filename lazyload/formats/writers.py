@@ -24,8 +24,11 @@ class Writer:
     offsets: dict[str, int]
     nbytes: int
 
-    def __init__(self, tensors: Mapping[str, Expression], stamp: Stamp) -> None:
-        self.tensors, self.stamp = tensors, stamp
+    def __init__(
+        self, tensors: Mapping[str, Expression], stamp: Stamp, metadata: Mapping[str, str]
+    ) -> None:
+        """`metadata` is for a format that has a place for it."""
+        self.tensors, self.stamp, self.metadata = tensors, stamp, metadata
 
     def frame(self, crcs: Mapping[str, int]) -> list[tuple[int, bytes]]:
         """Everything but the tensors, by offset. The first item is the file's head."""
@@ -38,8 +41,10 @@ class Writer:
 
 
 class SafetensorsWriter(Writer):
-    def __init__(self, tensors: Mapping[str, Expression], stamp: Stamp) -> None:
-        super().__init__(tensors, stamp)
+    def __init__(
+        self, tensors: Mapping[str, Expression], stamp: Stamp, metadata: Mapping[str, str]
+    ) -> None:
+        super().__init__(tensors, stamp, metadata)
         self._header, starts, end = {}, {}, 0
         # Wide dtypes first: the format has no padding, and this keeps each tensor aligned.
         for name, (dtype, shape, nbytes, *_) in sorted(
@@ -72,7 +77,7 @@ class SafetensorsWriter(Writer):
         self.nbytes = head_bytes + end
 
     def frame(self, crcs: Mapping[str, int]) -> list[tuple[int, bytes]]:
-        metadata = {"format": "pt", METADATA_KEY: self._stamp_text(crcs)}
+        metadata = {"format": "pt", **self.metadata, METADATA_KEY: self._stamp_text(crcs)}
         text = json.dumps(
             {"__metadata__": metadata, **self._header}, separators=(",", ":")
         ).encode()
