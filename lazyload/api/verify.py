@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import posixpath
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Iterator
+from typing import Dict, Iterable, Iterator, Mapping
 
 from lazyload.api.arguments import parse_path
 from lazyload.api.options import AnyPath
@@ -12,13 +14,17 @@ from lazyload.core.expression import views_of
 from lazyload.core.manifest import Record, Stored
 from lazyload.engine.engine import Engine, ReadOptions
 from lazyload.engine.progress import Progress, show_progress
-from lazyload.errors import CheckpointError, RemoteError
-from lazyload.formats import open_file
+from lazyload.errors import CheckpointError, RemoteError, cut_off, damaged
+from lazyload.formats import open_file, torch_zip
 from lazyload.formats.payload import Shard, select
 from lazyload.formats.tensor_file import TensorFile
-from lazyload.layouts import open_layout, weights_files
+from lazyload.layouts import checkpoint_folders, open_layout, weights_files
 from lazyload.layouts.base import Query
+from lazyload.layouts.dcp import Distributed
+from lazyload.layouts.inventory import take_inventory
 from lazyload.planning.specs import TensorSpec
+from lazyload.storage.base import Folder
+from lazyload.storage.reader import Reader
 
 
 @dataclass
@@ -26,7 +32,7 @@ class Finding:
     """About one file."""
 
     name: str
-    records: list[Record] = field(default_factory=list)
+    records: dict[Record, list[str]] = field(default_factory=dict)  # each with its tensors' names
     damaged: list[str] = field(default_factory=list)  # tensors that fail their checksum
     error: str = ""
 
@@ -39,59 +45,99 @@ class Finding:
         return sum(record.nbytes for record in self.records if record.crc is None)
 
 
-def verify_checkpoint(path: AnyPath, key: str | None, progress: bool | None) -> list[Finding]:
-    """Goes on past damage, so that one run names everything to download again."""
-    findings: dict[str, Finding] = {}
-    users: dict[Record, list[str]] = {}
-    files: list[TensorFile] = []
-    for shard in _shards(parse_path(path), key):
-        if isinstance(shard, CheckpointError):
-            findings[str(shard)] = Finding("", error=str(shard))
-            continue
-        files += shard.files
+class _Findings(Dict[str, Finding]):
+    def add(self, file: TensorFile, names: Mapping[Record, list[str]]) -> None:
+        finding = self.setdefault(file.source.name, Finding(file.source.name))
+        for record in file.records:
+            finding.records.setdefault(record, names.get(record, []))
+        if file.damage:
+            raise damaged(file.source.name, file.damage)
+
+    def add_shard(self, shard: Shard) -> None:
+        names: dict[Record, list[str]] = {}
         for name, tensor in shard.tensors.items():
             for record in {view.record for view in views_of(tensor)}:
-                users.setdefault(record, []).append(name)
-    for file in files:
-        findings.setdefault(file.source.name, Finding(file.source.name)).records += file.records
+                names.setdefault(record, []).append(name)
+        for file in shard.files:
+            self.add(file, names)
+
+    @contextmanager
+    def catching(self, name: str) -> Iterator[None]:
+        """Notes an error as a fault of that file."""
+        try:
+            yield
+        except RemoteError:  # says nothing of the file
+            raise
+        except CheckpointError as error:
+            finding = self.setdefault(name, Finding(name))
+            finding.error = finding.error or str(error)
+
+
+def verify_checkpoint(
+    path: AnyPath, key: str | None, progress: bool | None
+) -> tuple[list[Finding], list[str]]:
+    """Goes on past damage, so that one run names everything to download again.
+
+    Also gives the other weights files in the checkpoint's folders, which are not read.
+    """
+    findings = _Findings()
+    inventory = take_inventory(_add_weights(findings, parse_path(path), key))
+    for folder, name in inventory.files:
+        if (file := posixpath.join(folder.path, name)) not in findings:
+            with findings.catching(file):
+                findings.add(open_file(folder.file(name)), {})
+    for folder in inventory.distributed:
+        with findings.catching(folder.path):
+            _add_distributed(findings, folder)
 
     total_bytes = sum(finding.nbytes for finding in findings.values())
     with show_progress("verifying", total_bytes, progress, long=True) as display:
-        for finding in findings.values():
-            try:
+        for name, finding in findings.items():
+            with findings.catching(name):
                 for record in _damaged_records(finding.records, display):
                     unnamed = f"a record beside the weights, at byte {record.offset:,}"
-                    finding.damaged += users.get(record, [unnamed])
-            except RemoteError:  # says nothing of the file
-                raise
-            except CheckpointError as error:
-                finding.error = str(error)
-    return list(findings.values())
+                    finding.damaged += finding.records[record] or [unnamed]
+    skipped = [name for name in inventory.other_weights if name not in findings]
+    return list(findings.values()), skipped
 
 
-def _shards(path: str, key: str | None) -> Iterator[Shard | CheckpointError]:
+def _add_weights(findings: _Findings, path: str, key: str | None) -> list[Folder]:
+    """Gives the folders that may hold more of the checkpoint."""
+    folders = checkpoint_folders(path)
     try:
         layout = open_layout(path, Query(key))
-        shards = layout.all_shards()
+        for shard in layout.all_shards():
+            findings.add_shard(shard)
+        return [*folders, layout.folder] if folders else []
     except RemoteError:
         raise
     except CheckpointError as error:
         # The checkpoint does not open as a whole, so its files are taken one by one.
         sources = list(weights_files(path))
-        if not sources:
+        if not (sources or take_inventory(folders).distributed):
             raise
-        yield error
-        for source in sources:
-            try:
-                yield select(open_file(source), key, may_be_empty=True)
-            except CheckpointError as file_error:
-                yield file_error
-    else:
-        yield from shards
+        whole = str(error)
+    for source in sources:
+        with findings.catching(source.name):
+            findings.add_shard(select(open_file(source), key, may_be_empty=True))
+    if all(finding.error != whole for finding in findings.values()):
+        findings[path] = Finding(path, error=whole)
+    return folders
 
 
-def _damaged_records(records: list[Record], progress: Progress) -> list[Record]:
-    whole = [Stored(UINT8, (r.nbytes,), r.nbytes, r) for r in dict.fromkeys(records)]
+def _add_distributed(findings: _Findings, folder: Folder) -> None:
+    for file, entries in Distributed(folder, Query()).entries_by_file().items():
+        path = posixpath.join(folder.path, file)
+        with findings.catching(path), Reader(folder.file(file)) as reader:
+            for name, offset, nbytes in entries:
+                if offset + nbytes > reader.source.nbytes:
+                    raise cut_off(path, f"it ends before the data of {name!r}")
+                archive = torch_zip.read_embedded(reader, offset, nbytes)
+                findings.add(archive, {record: [name] for record in archive.records})
+
+
+def _damaged_records(records: Iterable[Record], progress: Progress) -> list[Record]:
+    whole = [Stored(UINT8, (r.nbytes,), r.nbytes, r) for r in records]
     with Engine([TensorSpec("", tensor) for tensor in whole], ReadOptions(), progress) as engine:
         damage = engine.damaged_records()
     return sorted(damage, key=lambda record: record.offset)

@@ -20,9 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    findings = verify_checkpoint(options.path, options.key, options.progress)
+    findings, skipped = verify_checkpoint(options.path, options.key, options.progress)
     for finding in findings:
         print(*_lines(finding), sep="\n")
+    for name in skipped:
+        print(f"skipped    {printable(name)} lies beside the checkpoint; pass its path")
     bad = sum(bool(finding.error or finding.damaged) for finding in findings)
     unchecked = sum(finding.unchecked_bytes for finding in findings)
     checked = sum(finding.nbytes for finding in findings) - unchecked

@@ -85,6 +85,14 @@ def _open_root(folder: Folder, query: Query) -> Layout:
     return layout
 
 
+def checkpoint_folders(path: str) -> list[Folder]:
+    """The folder at a path, and the step that it names."""
+    found = locate(path)
+    if not isinstance(found, Folder):
+        return []
+    return [folder for folder in (found, _follow_tracker(found)) if isinstance(folder, Folder)]
+
+
 def weights_files(path: str) -> Iterator[Source]:
     """The files of a checkpoint folder that may be too damaged for any family to know it."""
     pending = [(locate(path), 0)]

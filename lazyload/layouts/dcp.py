@@ -31,9 +31,12 @@ END_BYTES = 2048  # an archive of one tensor has all else within this much of it
 
 
 def detect(folder: Folder, query: Query) -> Layout | None:
-    if not (folder.has(METADATA) or folder.matches(f"{DATA_FILE}|{RANK_METADATA}")):
-        return None
-    return Distributed(folder, query) if not folder.subfolder(METADATA) else None
+    return Distributed(folder, query) if is_distributed(folder) else None
+
+
+def is_distributed(folder: Folder) -> bool:
+    has_files = folder.has(METADATA) or folder.matches(f"{DATA_FILE}|{RANK_METADATA}")
+    return bool(has_files) and not folder.subfolder(METADATA)
 
 
 def _metadata_files(folder: Folder) -> list[str]:
@@ -252,6 +255,15 @@ class Distributed(Layout):
                 raise self._unsupported("the safetensors serialization format")
             raise damaged(reader.source.name, f"the data of {name!r} is not a torch archive")
         return torch_zip.read_embedded(reader, place.offset, place.nbytes)
+
+    def entries_by_file(self) -> dict[str, list[tuple[str, int, int]]]:
+        """The name, offset and size of every archive in the data files, weights or not."""
+        by_file: dict[str, list[tuple[str, int, int]]] = {}
+        for metadata in self.folder.for_each(self._read_metadata, self._metadata_files):
+            for (name, _), stated in metadata.places.items():
+                file, offset, nbytes = self._place(name, stated)
+                by_file.setdefault(file, []).append((name, offset, nbytes))
+        return by_file
 
     def _invalid(self, name: object) -> CheckpointError:
         described = repr(name) if type(name) is str else "a tensor"
