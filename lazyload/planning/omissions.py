@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import logging
-import re
 
 from lazyload.core.text import listing, log, name_tensors
+from lazyload.core.training_state import mentions_training_state
 from lazyload.layouts.base import Layout
 from lazyload.layouts.huggingface.files import ADAPTER
 from lazyload.planning.catalog import Catalog
 from lazyload.planning.specs import Target
 from lazyload.quantization.glm import unknown_linear
 
-_TRAINING_STATE = re.compile(
-    r"optim|rng|random|sched|scaler|callback|loops|loader|train\w*_state", re.IGNORECASE
-)
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
@@ -44,9 +41,9 @@ def log_omissions(catalog: Catalog, target: Target, records_rules: bool = False)
             name_tensors(unknown),
         )
     if records_rules or catalog.degree(target) != layout.world_size:
-        for doubt, names in layout.doubts().items():
+        for warning, names in layout.rule_warnings().items():
             if not all(map(catalog.rules.first_match, names)):
-                log.warning("%s: %s", source, doubt)
+                log.warning("%s: %s", source, warning)
 
 
 def log_notes(layout: Layout) -> None:
@@ -54,14 +51,10 @@ def log_notes(layout: Layout) -> None:
         log.warning("%s: %s", layout.name, note)
 
 
-def is_training_state(place: str) -> bool:
-    return _TRAINING_STATE.search(place) is not None
-
-
 def _log_passed_over(layout: Layout) -> None:
     shard = layout.probe
     if shard.passed_over:
-        routine = all(map(is_training_state, shard.passed_over))
+        routine = all(map(mentions_training_state, shard.passed_over))
         log.log(
             logging.INFO if routine else logging.WARNING,
             "%s: took the weights from %s, and passed over the tensors under %s. Choose with key.",
