@@ -5,9 +5,9 @@ from __future__ import annotations
 from contextlib import contextmanager
 from typing import Any, Iterator
 
-from diffusers.models import model_loading_utils, modeling_utils
+from diffusers.models import modeling_utils
 
-from lazyload.integrations.patches import Patch, by_name
+from lazyload.integrations.patches import Patch, by_name, unpatched
 from lazyload.integrations.private_api import PrivateApi, require
 from lazyload.integrations.weights import Weights
 from lazyload.lazy.state_dict import materialize_model
@@ -21,7 +21,6 @@ _NAMES = {
     ),
     "diffusers.models.modeling_utils:ModelMixin._fix_state_dict_keys_on_load": (),
     "diffusers.models.modeling_utils:load_state_dict": ("checkpoint_file",),
-    "diffusers.models.model_loading_utils:load_state_dict": (),
 }  # fmt: skip
 _APIS = (
     PrivateApi("0.36", "0.43", "0.36", _NAMES),
@@ -46,29 +45,25 @@ def _load_file(weights: Weights, load: Any, given: dict[str, Any]) -> Any:
 
 
 def _load_model(weights: Weights, load: Any, given: dict[str, Any]) -> Any:
-    model, files, obstacle = given["model"], given["resolved_model_file"], _obstacle(given)
+    model, files = given["model"], given["resolved_model_file"]
+    is_one_file = given["state_dict"] is not None
 
     def load_from(state: dict[str, Any]) -> Any:
-        if given["state_dict"] is not None:
+        if is_one_file:
             model._fix_state_dict_keys_on_load(state)
         return load(state_dict=state)
 
-    if obstacle is None:
-        with weights.open(files) as lazies, AssigningData():
-            outcome = load_from(lazies)
-            materialize_model(model)
-        return outcome
-    weights.warn_of(obstacle)
-    if weights.are_remote(files):
-        return load_from(weights.read_whole(files))
-    if given["state_dict"] is None:
-        return load()
-    return load_from(model_loading_utils.load_state_dict(files[0]))
+    lazies = weights.open_for(model, files, given["hf_quantizer"], _obstacle(given))
+    if lazies is None:
+        with unpatched():
+            return load_from(modeling_utils.load_state_dict(files[0])) if is_one_file else load()
+    with lazies, AssigningData():
+        outcome = load_from(lazies)
+        materialize_model(model)
+    return outcome
 
 
 def _obstacle(given: dict[str, Any]) -> str | None:
-    if given["hf_quantizer"] is not None:
-        return f"the quantizer {type(given['hf_quantizer']).__name__}"
     if given["offload_state_dict"] or "disk" in (given["device_map"] or {}).values():
         return "offloading to disk"
     return None if given.get("tp_shard_specs") is None else "diffusers' tensor parallelism"

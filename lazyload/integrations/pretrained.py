@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import importlib
 import importlib.util
 import os
+import shutil
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,16 +15,24 @@ from typing import Any
 from lazyload.api.arguments import BUFFER_SIZE, AnyPath, parse_reading
 from lazyload.api.lazy import require_lazy_tensors
 from lazyload.errors import UsageError
-from lazyload.integrations.stub_snapshot import remote_folder, write_stub_snapshot
+from lazyload.integrations.stub_snapshot import (
+    Stubs,
+    download,
+    opened_directly,
+    remote_folder,
+    write_stub_snapshot,
+)
 from lazyload.integrations.weights import Weights
-from lazyload.storage import scheme_of
+from lazyload.storage.base import Folder
+from lazyload.storage.hub import HubStorage
 
 FRAMEWORKS = ("diffusers", "transformers")
+_PATH_KEYWORDS = ("pretrained_model_name_or_path", "pretrained_model_or_path")
 
 
 def from_pretrained(
     cls: Any,
-    path: AnyPath,
+    path: AnyPath | None = None,
     *args: Any,
     verify: bool = True,
     io: str = "auto",
@@ -37,23 +47,45 @@ def from_pretrained(
     """
     require_lazy_tensors("from_pretrained")
     frameworks = _frameworks_of(cls)
+    keyword = next((name for name in _PATH_KEYWORDS if name in kwargs), None)
+    if path is None and keyword:
+        path = kwargs.pop(keyword)
     weights = Weights(parse_reading(verify, io, buffer_size), progress)
     with ExitStack() as stack:
         integrations = [importlib.import_module(f"lazyload.integrations.{n}") for n in frameworks]
         for integration in integrations:
             stack.enter_context(integration.streaming(weights))
-        remote = remote_folder(os.fsdecode(path), kwargs)
+        remote = None if path is None else remote_folder(os.fsdecode(path), kwargs)
         if remote is None:
             return cls.from_pretrained(path, *args, **kwargs)
-        root = stack.enter_context(tempfile.TemporaryDirectory(prefix="lazyload-"))
-        weights.remote = write_stub_snapshot(remote, kwargs.get("subfolder") or "", Path(root))
-        result = cls.from_pretrained(root, *args, **kwargs)
-    _rename_source(result, root, str(remote.path if scheme_of(os.fsdecode(path)) else path))
+        root = _lasting_folder()
+        weights.stubs = stubs = write_stub_snapshot(remote, kwargs.get("subfolder") or "", root)
+        stack.callback(_remove_stubs, stubs)
+        download(stubs, opened_directly(stubs, bool(kwargs.get("quantization_config"))))
+        result = cls.from_pretrained(str(root), *args, **kwargs)
+    _rename_source(result, str(root), _name_of(remote))
     return result
 
 
+def _lasting_folder() -> Path:
+    """It stays until the process ends: tokenizers and offloaded layers read their files later."""
+    folder, owner = tempfile.mkdtemp(prefix="lazyload-"), os.getpid()
+    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+    return Path(os.path.abspath(folder))
+
+
+def _remove_stubs(stubs: Stubs) -> None:
+    for path in stubs:
+        os.unlink(path)
+
+
+def _name_of(remote: Folder) -> str:
+    """The frameworks and peft know a model on the hub by its repository's name."""
+    return remote.tree.repository if isinstance(remote.tree, HubStorage) else str(remote.path)
+
+
 def _rename_source(result: Any, root: str, name: str) -> None:
-    """A model records where it came from, and the stub snapshot is gone by now."""
+    """A model records where it came from, and saves that in its config and in adapters."""
 
     def is_stale(text: object) -> bool:
         return str(text).startswith(root)

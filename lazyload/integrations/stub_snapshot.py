@@ -1,16 +1,18 @@
 """A stub snapshot: a local folder in which a framework can choose the files of a remote model.
 
-Configs and tokenizers are copied there. Each weights file is only an empty stub.
+Configs and tokenizers are copied there. Each weights file is an empty stub, until the framework
+must read it by itself.
 """
 
 from __future__ import annotations
 
 import os
+import posixpath
 import re
 import shutil
 from functools import partial
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Dict, Iterable, Mapping, Tuple
 from urllib.parse import quote
 
 from lazyload.api.arguments import parse_path
@@ -19,6 +21,7 @@ from lazyload.errors import CheckpointError, UsageError
 from lazyload.formats.side_files import read_json
 from lazyload.storage import scheme_of, storage_for
 from lazyload.storage.base import Folder
+from lazyload.storage.hub import HubStorage
 from lazyload.storage.reader import Reader
 
 WEIGHTS = (".safetensors", ".bin")
@@ -29,6 +32,11 @@ DOWNLOAD_OPTIONS = (
     "cache_dir", "force_download", "local_files_only", "proxies", "token", "trust_remote_code",
     "quantization_config", "gguf_file", "offload_folder", "custom_pipeline",
 )  # fmt: skip
+_TENSOR_FILES = (*WEIGHTS, ".pt", ".pth", ".ckpt", ".npy", ".npz")
+_MAIN_WEIGHTS = re.compile(r"(model|(diffusion_)?pytorch_model|consolidated)\b")
+_MAX_EXTRA_FILES, _MAX_EXTRA_BYTES = 8, 16 * MIB
+
+Stubs = Dict[str, Tuple[Folder, str]]  # from a stub's path to the remote file that it stands for
 
 
 def remote_folder(path: str, options: Mapping[str, Any]) -> Folder | None:
@@ -48,16 +56,10 @@ def remote_folder(path: str, options: Mapping[str, Any]) -> Folder | None:
         return None
     url = parse_path(f"hf://{path}@{quote(revision, safe='')}")
     folder = Folder(storage_for(url), url)
-    is_quantized = folder.has("config.json") and "quantization_config" in read_json(
-        folder.file("config.json")
-    )
-    return None if is_quantized else folder
+    return None if _is_quantized(folder) else folder
 
 
-def write_stub_snapshot(
-    folder: Folder, subfolder: str, root: Path
-) -> dict[str, tuple[Folder, str]]:
-    """Gives the file that each stub stands for."""
+def write_stub_snapshot(folder: Folder, subfolder: str, root: Path) -> Stubs:
     for step in filter(None, subfolder.split("/")):
         inner = folder.subfolder(step) if step != ".." else None
         if inner is None:
@@ -74,10 +76,46 @@ def write_stub_snapshot(
         names = [name for name in each.names if _is_plain(name)]
         each.for_each(partial(_copy, each, place), [n for n in names if n.endswith(SIDE_FILES)])
         for name in names:
-            if name.endswith(WEIGHTS):
+            if name.endswith(_TENSOR_FILES):
                 (place / name).touch()
                 stubs[str(place / name)] = each, name
     return stubs
+
+
+def opened_directly(stubs: Stubs, is_quantizing: bool) -> list[str]:
+    """The stubs that a quantizer or a model's own code may open, out of lazyload's sight."""
+    extra = [path for path, (_, name) in stubs.items() if not _MAIN_WEIGHTS.match(name)]
+    few = extra if len(extra) <= _MAX_EXTRA_FILES else []
+    small = [p for p in few if stubs[p][0].file(stubs[p][1]).nbytes <= _MAX_EXTRA_BYTES]
+    folders = {folder for folder, _ in stubs.values()}
+    quantized = {folder for folder in folders if is_quantizing or _is_quantized(folder)}
+    adapters = [path for path in extra if stubs[path][1].startswith("adapter_model.")]
+    return (
+        small
+        + adapters
+        + [p for p in stubs if stubs[p][0] in quantized and p.endswith(".safetensors")]
+    )
+
+
+def download(stubs: Stubs, paths: Iterable[str]) -> None:
+    """Replaces any of `paths` that are stubs by their files. The hub's go to its usual cache."""
+    for path in map(os.path.abspath, paths):
+        if path not in stubs:
+            continue
+        folder, name = stubs[path]
+        if isinstance(folder.tree, HubStorage):
+            cached = folder.tree.download(posixpath.join(folder.path, name))
+            os.unlink(path)
+            os.symlink(cached, path)
+        else:
+            with Reader(folder.file(name)) as reader, open(path, "wb") as file:
+                shutil.copyfileobj(reader, file, 4 * MIB)
+        del stubs[path]
+
+
+def _is_quantized(folder: Folder) -> bool:
+    config = read_json(folder.file("config.json")) if folder.has("config.json") else {}
+    return config.get("quantization_config") is not None
 
 
 def _is_downloaded(name: str, revision: str) -> bool:

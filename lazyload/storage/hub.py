@@ -42,7 +42,7 @@ class HubStorage(RemoteStorage):
         require_extra("hub", root)
         from huggingface_hub import HfApi
 
-        self._repository, self._revision = match[2], unquote(match[3] or "main")
+        self.repository, self._revision = match[2], unquote(match[3] or "main")
         self._api = HfApi(os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
         super().__init__(url, f"{root}{match[4] or ''}".rstrip("/"), root)
 
@@ -50,7 +50,7 @@ class HubStorage(RemoteStorage):
         """Asked with a Range, the hub may sign a URL for that range alone."""
         from huggingface_hub.utils import build_hf_headers
 
-        folder = f"{self._api.endpoint}/{self._repository}/resolve/{self._commit.hash}"
+        folder = f"{self._api.endpoint}/{self.repository}/resolve/{self._commit.hash}"
         headers = build_hf_headers(library_name="lazyload")
         plain = route_to(f"{folder}/{quote(self.inner(path))}")
         route = Route(plain.url, (*plain.headers, *map(": ".join, headers.items())))
@@ -69,7 +69,7 @@ class HubStorage(RemoteStorage):
         cause = f"({reply.summary})"
         if reply.code == "GatedRepo":
             return Denied(
-                f"{name} is gated {cause}. Accept the terms on the page of {self._repository}. "
+                f"{name} is gated {cause}. Accept the terms on the page of {self.repository}. "
                 f"{self.access_advice}"
             )
         if reply.code == "RevisionNotFound":
@@ -99,10 +99,15 @@ class HubStorage(RemoteStorage):
         if name not in commit.files:
             where = "the local cache, and HF_HUB_OFFLINE is set" if _is_offline() else "the hub"
             raise Missing(f"{path} does not exist in {where}. Check the URL.")
-        cached = try_to_load_from_cache(self._repository, name, revision=commit.hash)
+        cached = try_to_load_from_cache(self.repository, name, revision=commit.hash)
         if isinstance(cached, str):
             return replace(LOCAL.stat(cached), name=str(path))
         return super().stat(path)
+
+    def download(self, path: str) -> str:
+        """Puts a file into the local cache, and returns its path there."""
+        name, commit = self.inner(path), self._commit.hash
+        return str(self._api.hf_hub_download(self.repository, name, revision=commit))
 
     def edition(self) -> str:
         return self._commit.hash
@@ -116,7 +121,7 @@ class HubStorage(RemoteStorage):
     def _current_commit(self) -> tuple[str, Iterable[str]]:
         ask = partial(
             self._api.model_info,
-            self._repository,
+            self.repository,
             revision=self._revision,
             timeout=http.STALL_SECONDS,
         )
@@ -130,7 +135,7 @@ class HubStorage(RemoteStorage):
 
         try:
             found = snapshot_download(
-                self._repository, revision=self._revision, local_files_only=True, allow_patterns=[]
+                self.repository, revision=self._revision, local_files_only=True, allow_patterns=[]
             )
         except (OSError, ValueError):
             raise Missing(

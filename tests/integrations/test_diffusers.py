@@ -1,6 +1,9 @@
 """lazyload.from_pretrained against diffusers' own."""
 
+import json
 import logging
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +16,8 @@ import lazyload
 diffusers = pytest.importorskip("diffusers")
 
 from tiny_models import assert_same_model, save_tiny, save_tiny_pipeline  # noqa: E402
+
+ON_DISK = {"encoder": "cpu", "quant_conv": "cpu", "post_quant_conv": "cpu", "decoder": "disk"}
 
 
 @pytest.fixture(scope="module")
@@ -56,8 +61,7 @@ def test_the_old_names_of_attention_blocks(pipeline, tmp_path):
 
 def test_offloading_to_disk_is_right_with_one_warning(pipeline, tmp_path, caplog):
     cls, latents = diffusers.AutoencoderKL, torch.randn(1, 4, 4, 4)
-    places = {"encoder": "cpu", "quant_conv": "cpu", "post_quant_conv": "cpu", "decoder": "disk"}
-    options = {"subfolder": "vae", "device_map": places, "offload_folder": tmp_path}
+    options = {"subfolder": "vae", "device_map": ON_DISK, "offload_folder": tmp_path}
     actual = lazyload.from_pretrained(cls, pipeline, **options).decode(latents).sample
     assert torch.equal(actual, cls.from_pretrained(pipeline / "vae").decode(latents).sample)
     assert caplog.text.count("can't stream with offloading to disk") == 1
@@ -81,6 +85,26 @@ def test_a_renamed_private_api_is_an_error_that_names_it(pipeline, name):
         lazyload.from_pretrained(diffusers.DiffusionPipeline, pipeline)
 
 
+def test_the_path_as_a_keyword(pipeline):
+    expected = diffusers.AutoencoderKL.from_pretrained(pipeline / "vae")
+    for cls, keyword in (
+        (diffusers.AutoencoderKL, "pretrained_model_name_or_path"),
+        (diffusers.AutoModel, "pretrained_model_or_path"),
+    ):
+        model = lazyload.from_pretrained(cls, **{keyword: str(pipeline / "vae")})
+        assert_same_model(model, expected)
+
+
+def test_quantized_weights_beside_a_plain_config_are_refused(pipeline, tmp_path):
+    name, weight = "diffusion_pytorch_model.safetensors", "decoder.conv_in.weight"
+    state = load_file(pipeline / "vae" / name)
+    state.update({weight: state[weight].to(torch.float8_e4m3fn), f"{weight}_scale": torch.ones(1)})
+    save_file(state, tmp_path / name)
+    (tmp_path / "config.json").write_bytes((pipeline / "vae" / "config.json").read_bytes())
+    with refused("holds quantized weights", "conv_in.weight_scale"):
+        lazyload.from_pretrained(diffusers.AutoencoderKL, tmp_path)
+
+
 def test_the_manuals_example(pipeline, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "my-pipeline").symlink_to(pipeline)
@@ -96,3 +120,22 @@ def test_a_pipeline_in_a_bucket(pipeline, publish):
     assert (actual.name_or_path, actual.unet.config._name_or_path) == (url, f"{url}/unet")
     for name in ("unet", "vae", "text_encoder"):
         assert_same_model(getattr(actual, name), getattr(expected, name))
+
+
+def test_a_remote_pipelines_tokenizer_keeps_its_files(pipeline, publish, tmp_path):
+    folder = shutil.copytree(pipeline, tmp_path / "pipeline")
+    vocabulary = {"<|startoftext|>": 0, "<|endoftext|>": 1, "a</w>": 2}
+    (folder / "tokenizer/tokenizer.json").unlink()
+    (folder / "tokenizer/vocab.json").write_text(json.dumps(vocabulary))
+    (folder / "tokenizer/merges.txt").write_text("#version: 0.2\n")
+    url = publish(folder)
+    tokenizer = lazyload.from_pretrained(diffusers.DiffusionPipeline, url).tokenizer
+    assert tokenizer.name_or_path == f"{url}/tokenizer"
+    assert json.loads(Path(tokenizer.vocab_file).read_text()) == vocabulary
+
+
+def test_a_remote_model_is_offloaded_to_disk(pipeline, publish, tmp_path):
+    cls, latents = diffusers.AutoencoderKL, torch.randn(1, 4, 4, 4)
+    options = {"subfolder": "vae", "device_map": ON_DISK, "offload_folder": tmp_path}
+    actual = lazyload.from_pretrained(cls, publish(pipeline), **options).decode(latents).sample
+    assert torch.equal(actual, cls.from_pretrained(pipeline / "vae").decode(latents).sample)

@@ -126,6 +126,48 @@ def test_another_head_another_config_and_a_device_map(llama, compare):
     compare(AUTO, llama, device_map="auto", dtype="float32")
 
 
+def test_the_path_as_a_keyword_or_none(llama):
+    cls, expected = transformers.LlamaForCausalLM, AUTO.from_pretrained(llama)
+    for keyword in ("path", "pretrained_model_name_or_path"):
+        assert_same_model(lazyload.from_pretrained(AUTO, **{keyword: llama}), expected)
+    given = {"config": expected.config, "state_dict": expected.state_dict()}
+    assert_same_model(
+        lazyload.from_pretrained(cls, None, **given), cls.from_pretrained(None, **given)
+    )
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4", "saved again", "fp8", "on disk"])
+def test_quantized_weights_beside_a_plain_config_are_refused(llama, tmp_path, kind):
+    file, options = tmp_path / "model.safetensors", {"ignore_mismatched_sizes": True}
+    lazyload.convert(llama, file, quantize="int4" if kind == "int4" else "int8")
+    (tmp_path / "config.json").write_bytes((llama / "config.json").read_bytes())
+    if kind in ("saved again", "fp8"):
+        narrow = torch.float8_e4m3fn if kind == "fp8" else torch.int8
+        state = {
+            n: t.to(narrow) if t.dtype is torch.int8 else t for n, t in load_file(file).items()
+        }
+        file.unlink()
+        torch.save(state, tmp_path / "pytorch_model.bin")
+    if kind == "on disk":
+        options["device_map"] = ON_DISK
+    for cls in (AUTO, transformers.AutoModel):
+        with refused("holds quantized weights, but its config names no quantization", "_scale"):
+            lazyload.from_pretrained(cls, tmp_path, **options)
+
+
+def test_a_model_that_has_the_scales_takes_quantized_weights(llama, tmp_path, compare):
+    class Quantized(transformers.LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            for name, layer in self.named_modules():
+                if name.endswith("_proj"):
+                    layer.register_buffer("weight_scale", torch.empty(layer.out_features))
+
+    lazyload.convert(llama, tmp_path / "model.safetensors", quantize="int8")
+    (tmp_path / "config.json").write_bytes((llama / "config.json").read_bytes())
+    compare(Quantized, tmp_path)
+
+
 def test_an_adapter_brings_its_base_model(llama, tmp_path, compare):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False)

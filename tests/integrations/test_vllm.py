@@ -11,6 +11,7 @@ import pytest
 import torch
 from ranks import run_ranks
 from renaming import renamed
+from safetensors.torch import load_file
 from support import assert_same, refused
 
 import lazyload
@@ -54,6 +55,10 @@ def parameters(folder, **arguments):
     is_ours = "load_format" in arguments
     with vllm_model(folder, **arguments) as (model, load), streamed() if is_ours else nullcontext():
         load()
+    return state_of(model)
+
+
+def state_of(model):
     state = {name: tensor.data for name, tensor in model.named_parameters()}
     assert {type(tensor) for tensor in state.values()} == {torch.Tensor}
     assert all(tensor.any() for name, tensor in state.items() if name.endswith("weight"))
@@ -112,6 +117,59 @@ def test_options_and_weights_from_another_path(root, tmp_path, server):
     lazyload.convert(folder, tmp_path / "served.safetensors")
     url = f"{server.url}/served.safetensors"
     outcomes = run_ranks(load_with_options, folder, tmp_path, url, size=2)
+    assert [outcome.error for outcome in outcomes] == ["", ""]
+
+
+def reload_from_other_places(rank, config, first, second):
+    from vllm.config import get_current_vllm_config
+    from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
+    from vllm.model_executor.model_loader.reload.inplace import reload_weights
+
+    def reloaded(model, weights_path):
+        with streamed():
+            reload_weights(get_current_vllm_config(), model, None, weights_path, True)
+        return state_of(model)
+
+    expected = {folder: parameters(folder, **TP) for folder in (config, first, second)}
+    options = {"load_format": "lazyload", "model_loader_extra_config": {"path": str(first)}}
+    for target in (second, second / "model.safetensors", config):
+        with vllm_model(config, **options, **TP) as (model, load):
+            record_metadata_for_reloading(model)
+            load()
+            assert_same(reloaded(model, None), expected[first])
+            for weights_path in (str(target), None):
+                assert_same(reloaded(model, weights_path), expected.get(target, expected[second]))
+    with vllm_model(config, **options, **TP) as (model, _), refused("Remove path"):
+        reload_weights(get_current_vllm_config(), model, None, str(second), True)
+
+
+def test_a_reload_takes_weights_path_in_place_of_path(tmp_path):
+    folders = [tmp_path / name for name in ("config", "first", "second")]
+    for seed, folder in enumerate(folders):
+        save_tiny("LlamaForCausalLM", folder, max_shard_size="1GB", seed=seed)
+    outcomes = run_ranks(reload_from_other_places, *folders, size=2, seconds=600)
+    assert [outcome.error for outcome in outcomes] == ["", ""]
+
+
+def load_wrongly(rank, folder, int8):
+    from vllm.model_executor.model_loader import DefaultModelLoader
+
+    with pytest.raises((KeyError, ValueError), match="weight_scale"):
+        parameters(folder, load_format="lazyload", model_loader_extra_config={"path": int8}, **TP)
+
+    def get_all_weights(self, model_config, model):
+        return load_file(folder / "model.safetensors").items()
+
+    DefaultModelLoader.get_all_weights = get_all_weights
+    with refused("without asking lazyload"):
+        parameters(folder, load_format="lazyload", **TP)
+
+
+def test_unexpected_scales_and_a_loader_that_goes_around_us_are_errors(tmp_path):
+    folder, int8 = tmp_path / "model", str(tmp_path / "int8.safetensors")
+    save_tiny("LlamaForCausalLM", folder, torch.float16, "1GB")
+    lazyload.convert(folder, int8, quantize="int8")
+    outcomes = run_ranks(load_wrongly, folder, int8, size=2, seconds=600)
     assert [outcome.error for outcome in outcomes] == ["", ""]
 
 

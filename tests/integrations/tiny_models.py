@@ -33,9 +33,9 @@ def shrunk(config_class, **changes):
     return config_class(**{**settings, **changes})
 
 
-def save_tiny(class_name, folder, dtype=torch.float32, max_shard_size="200KB", **changes):
+def save_tiny(class_name, folder, dtype=torch.float32, max_shard_size="200KB", seed=0, **changes):
     cls = getattr(transformers, class_name)
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = cls(shrunk(cls.config_class, **changes))
     with torch.no_grad():
         for parameter in model.parameters():  # no two biases or norms may be alike
