@@ -5,8 +5,9 @@ PYTHON_SAT ?= python3.9
 FUZZ_SECONDS ?= 600
 CONDA ?= $(shell command -v micromamba || command -v mamba || command -v conda)
 
-NATIVE := setup.py $(wildcard csrc/*)
-CXX_FILES := $(wildcard csrc/* tests/engine/*.cpp tests/engine/standin/*.cpp fuzz/*.cpp)
+CSRC := $(wildcard csrc/*.?pp csrc/*/*.?pp)
+NATIVE := setup.py $(CSRC)
+CXX_FILES := $(CSRC) $(wildcard tests/engine/*.cpp tests/engine/standin/*.cpp fuzz/*.cpp)
 
 .PHONY: demo test test-old test-slow test-sat test-vllm gpu-test gpu lint benchmark fuzz minio
 
@@ -27,7 +28,7 @@ test-sat: .venv-sat/.installed
 	.venv-sat/bin/python -m pytest -m sat
 
 test-vllm: .venv-vllm/.installed
-	.venv-vllm/bin/python -m pytest -m vllm tests/integrations/test_vllm.py
+	.venv-vllm/bin/python -m pytest -m vllm tests/integrations/test_vllm.py tests/test_released.py
 
 # Runs on the Python that already has a CUDA build of torch, and installs nothing.
 gpu-test:
@@ -46,8 +47,11 @@ lint: .venv/.installed
 	.venv/bin/lint-imports --no-cache
 	.venv/bin/clang-format --dry-run --Werror $(CXX_FILES)
 	$(CXX) -std=c++17 -fsyntax-only -Wall -Wextra -Wpedantic -Wshadow -Werror \
-		-DPy_LIMITED_API=0x03080000 -Icsrc $(wildcard csrc/*.cpp tests/engine/*.cpp) \
+		-DPy_LIMITED_API=0x03080000 -Icsrc $(filter %.cpp,$(CSRC)) $(wildcard tests/engine/*.cpp) \
 		-isystem "$$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
+	.venv/bin/clang-format --dry-run --Werror benchmarks/slowfs.c
+	$(CC) -std=c11 -fsyntax-only -Wall -Wextra -Wpedantic -Wshadow -Werror benchmarks/slowfs.c \
+		$$(pkg-config --cflags fuse3)
 
 benchmark: .venv/.installed
 	.venv/bin/pip install --quiet --editable '.[peers]'
@@ -58,7 +62,7 @@ fuzz: .venv/.installed
 	.venv/bin/pip install --quiet atheris
 	mkdir -p build/fuzz/engine-corpus
 	clang++ -std=c++17 -O1 -g -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -Icsrc \
-		fuzz/engine.cpp $(filter-out csrc/module.cpp,$(wildcard csrc/*.cpp)) -lz -o build/fuzz/engine
+		fuzz/engine.cpp $(filter-out csrc/python/% %.hpp,$(CSRC)) -lz -o build/fuzz/engine
 	cd build/fuzz && ./engine engine-corpus -max_total_time=$(FUZZ_SECONDS) -timeout=20
 	cd build/fuzz && ../../.venv/bin/python ../../fuzz/parsers.py parsers-corpus \
 		-max_total_time=$(FUZZ_SECONDS) -timeout=5
@@ -66,7 +70,7 @@ fuzz: .venv/.installed
 # The S3 server that the tests start.
 minio:
 	@if [ -x .minio/bin/minio ] || command -v minio >/dev/null; then :; \
-	elif [ -z "$(CONDA)" ]; then echo "S3's tests need minio, micromamba or conda, and will skip."; \
+	elif [ -z "$(CONDA)" ]; then echo "S3's tests need minio, micromamba or conda."; [ "$$CI" != true ]; \
 	else $(CONDA) create --quiet --yes --prefix "$(CURDIR)/.minio" --override-channels \
 		--channel conda-forge minio-server; fi
 
