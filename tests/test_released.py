@@ -40,7 +40,7 @@ RELEASED = {
     "lazyload:load_into": f"model path {LOADING} {TURNS} strict=True",
     "lazyload:iter_tensors": f"path {LOADING}",
     "lazyload:lazy_state_dict": f"path rank=None * world_size=None dtype=None {CHOICE} {READING}",
-    "lazyload:from_pretrained": f"cls path * *args {READING} **kwargs",
+    "lazyload:from_pretrained": f"cls path=None * *args {READING} **kwargs",
     "lazyload:open_checkpoint": f"path * {CHOICE}",
     "lazyload:convert": f"source destination * {TARGET} {CHOICE} {READING} format='safetensors' "
     "max_shard_size=None force=False",

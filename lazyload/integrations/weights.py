@@ -15,8 +15,8 @@ from lazyload.errors import CheckpointError
 from lazyload.formats import open_file
 from lazyload.formats.payload import select
 from lazyload.integrations.stub_snapshot import Stubs, download
-from lazyload.planning.quantization import stored_scales
 from lazyload.planning.specs import Target, TensorSpecs, make_specs
+from lazyload.quantization.packed import packed_names
 from lazyload.storage.base import Folder
 from lazyload.storage.locate import folder_around
 
@@ -90,7 +90,7 @@ def _specs_of(place: tuple[Folder, str]) -> TensorSpecs:
 
 def _refuse_quantized(model: torch.nn.Module, source: str, specs: TensorSpecs) -> None:
     """Without a quantizer, a framework would cast such weights to floats and drop their scales."""
-    scales = stored_scales({name: spec.tensor for name, spec in specs.items()})
+    scales = packed_names({name: spec.tensor for name, spec in specs.items()})
     if not scales:
         return
     wanted = set(map(_in_layer, model.state_dict()))
