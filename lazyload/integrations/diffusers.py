@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from contextlib import contextmanager
-from typing import Any, Iterator
+from typing import Any
 
 from diffusers.models import modeling_utils
 
-from lazyload.integrations.patches import Patch, by_name, unpatched
-from lazyload.integrations.private_api import PrivateApi, require
+from lazyload.integrations.framework import Framework
+from lazyload.integrations.patches import Patch, unpatched
+from lazyload.integrations.private_api import PrivateApi
 from lazyload.integrations.weights import Weights
 from lazyload.lazy.state_dict import materialize_model
 from lazyload.lazy.tensor import AssigningData
@@ -26,22 +26,13 @@ _APIS = (
     PrivateApi("0.36", "0.43", "0.36", _NAMES),
     PrivateApi("0.43", "1", "0.43", {**_NAMES, _LOADER: (*_NAMES[_LOADER], "tp_shard_specs")}),
 )
-_LOAD_MODEL = Patch(modeling_utils.ModelMixin, "_load_pretrained_model")
-_LOAD_FILE = Patch(modeling_utils, "load_state_dict")
-
-
-@contextmanager
-def streaming(weights: Weights) -> Iterator[None]:
-    require("diffusers", *_APIS)
-    with _LOAD_MODEL.applied(by_name(_load_model, weights)), _LOAD_FILE.applied(
-        by_name(_load_file, weights)
-    ):
-        yield
 
 
 def _load_file(weights: Weights, load: Any, given: dict[str, Any]) -> Any:
     """A model of one file takes its names from here. `_load_model` opens it for its values."""
-    return weights.open([given["checkpoint_file"]], progress=False)
+    lazies = weights.peek(given["checkpoint_file"])
+    with unpatched():
+        return load() if lazies is None else lazies
 
 
 def _load_model(weights: Weights, load: Any, given: dict[str, Any]) -> Any:
@@ -53,7 +44,9 @@ def _load_model(weights: Weights, load: Any, given: dict[str, Any]) -> Any:
             model._fix_state_dict_keys_on_load(state)
         return load(state_dict=state)
 
-    lazies = weights.open_for(model, files, given["hf_quantizer"], _obstacle(given))
+    lazies = weights.open_for(
+        model, files, given["hf_quantizer"], given["device_map"], _obstacle(given)
+    )
     if lazies is None:
         with unpatched():
             return load_from(modeling_utils.load_state_dict(files[0])) if is_one_file else load()
@@ -64,6 +57,14 @@ def _load_model(weights: Weights, load: Any, given: dict[str, Any]) -> Any:
 
 
 def _obstacle(given: dict[str, Any]) -> str | None:
-    if given["offload_state_dict"] or "disk" in (given["device_map"] or {}).values():
+    if given["offload_state_dict"]:
         return "offloading to disk"
     return None if given.get("tp_shard_specs") is None else "diffusers' tensor parallelism"
+
+
+_PATCHES = {
+    Patch(modeling_utils.ModelMixin, "_load_pretrained_model"): _load_model,
+    Patch(modeling_utils, "load_state_dict"): _load_file,
+}
+_FROM_PRETRAINED = Patch(modeling_utils.ModelMixin, "from_pretrained")
+streaming = Framework("diffusers", _APIS, _FROM_PRETRAINED, lambda _: _PATCHES).streaming

@@ -50,7 +50,7 @@ def from_pretrained(
     keyword = next((name for name in _PATH_KEYWORDS if name in kwargs), None)
     if path is None and keyword:
         path = kwargs.pop(keyword)
-    weights = Weights(parse_reading(verify, io, buffer_size), progress)
+    weights = Weights(parse_reading(verify, io, buffer_size), progress, is_strict=True)
     with ExitStack() as stack:
         integrations = [importlib.import_module(f"lazyload.integrations.{n}") for n in frameworks]
         for integration in integrations:
@@ -59,7 +59,8 @@ def from_pretrained(
         if remote is None:
             return cls.from_pretrained(path, *args, **kwargs)
         root = _lasting_folder()
-        weights.stubs = stubs = write_stub_snapshot(remote, kwargs.get("subfolder") or "", root)
+        stubs = weights.stubs
+        stubs.update(write_stub_snapshot(remote, kwargs.get("subfolder") or "", root))
         stack.callback(_remove_stubs, stubs)
         download(stubs, opened_directly(stubs, bool(kwargs.get("quantization_config"))))
         result = cls.from_pretrained(str(root), *args, **kwargs)

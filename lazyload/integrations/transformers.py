@@ -3,47 +3,57 @@
 from __future__ import annotations
 
 import os
-from contextlib import contextmanager
-from typing import Any, Iterator
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+from typing import Any, ContextManager, Iterator, Mapping
 
 from transformers import modeling_utils
 from transformers.utils import hub
 
-from lazyload.integrations.patches import Patch, by_name, unpatched
-from lazyload.integrations.private_api import PrivateApi, require
+from lazyload.formats import open_file
+from lazyload.integrations.framework import Framework
+from lazyload.integrations.patches import Patch, Replacement, by_name, unpatched
+from lazyload.integrations.private_api import PrivateApi
 from lazyload.integrations.stub_snapshot import download
 from lazyload.integrations.weights import Weights
 from lazyload.lazy.state_dict import materialize_model
+from lazyload.lazy.tensor import AssigningData
 
+_LOADER = "transformers.modeling_utils:PreTrainedModel._load_pretrained_model"
+_WEIGHTS, _OPTIONS = ("model", "state_dict", "checkpoint_files"), ("hf_quantizer", "device_map")
 _NAMES = {
-    "transformers.modeling_utils:PreTrainedModel._load_pretrained_model": (
-        "model", "state_dict", "checkpoint_files", "load_config",
-    ),
-    "transformers.modeling_utils:LoadStateDictConfig": ("hf_quantizer", "device_map"),
     "transformers.modeling_utils:load_state_dict": ("checkpoint_file", "map_location"),
     "transformers.modeling_utils:is_deepspeed_zero3_enabled": (),
     "transformers.utils.hub:cached_files": ("path_or_repo_id", "filenames", "subfolder"),
-}  # fmt: skip
-_API = PrivateApi("5.1", "6", "5.27", _NAMES)
+}
+_NAMES_4 = {_LOADER: (*_WEIGHTS, *_OPTIONS), "transformers.modeling_utils:safe_open": ("filename",)}
+_NAMES_5 = {
+    _LOADER: (*_WEIGHTS, "load_config"),
+    "transformers.modeling_utils:LoadStateDictConfig": _OPTIONS,
+}
+_VERSION_4 = PrivateApi("4.57", "5", "4.57", {**_NAMES, **_NAMES_4})
+_VERSION_5 = PrivateApi("5.1", "6", "5.27", {**_NAMES, **_NAMES_5})
+
+_FROM_PRETRAINED = Patch(modeling_utils.PreTrainedModel, "from_pretrained")
 _LOAD_MODEL = Patch(modeling_utils.PreTrainedModel, "_load_pretrained_model")
 _LOAD_FILE = Patch(modeling_utils, "load_state_dict")
+_OPEN_FILE = Patch(modeling_utils, "safe_open")
 _FIND_FILES = Patch(hub, "cached_files")
 
 
 @contextmanager
 def streaming(weights: Weights) -> Iterator[None]:
-    require("transformers", _API)
-    with _LOAD_MODEL.applied(by_name(_load_model, weights)), _LOAD_FILE.applied(
-        by_name(_load_file, weights)
-    ), _FIND_FILES.applied(by_name(_find_files, weights)):
+    framework = Framework("transformers", (_VERSION_4, _VERSION_5), _FROM_PRETRAINED, _patches)
+    # Only strict weights have stubs. A subclass may look for files after its base has loaded.
+    finding = _FIND_FILES.applied(by_name(_find_files, weights))
+    with framework.streaming(weights), finding if weights.is_strict else nullcontext():
         yield
 
 
-def _load_file(weights: Weights, load: Any, given: dict[str, Any]) -> Any:
-    """It looks into the first file for a dtype, where the config has none."""
-    if given["map_location"] != "meta" or modeling_utils.is_deepspeed_zero3_enabled():
-        return load()
-    return weights.open([given["checkpoint_file"]], progress=False)
+def _patches(api: PrivateApi) -> Mapping[Patch, Replacement]:
+    if api is _VERSION_4:
+        return {_LOAD_MODEL: _load_model_4, _LOAD_FILE: _load_file, _OPEN_FILE: _open_file}
+    return {_LOAD_MODEL: _load_model_5, _LOAD_FILE: _load_file}
 
 
 def _find_files(weights: Weights, find: Any, given: dict[str, Any]) -> Any:
@@ -53,21 +63,45 @@ def _find_files(weights: Weights, find: Any, given: dict[str, Any]) -> Any:
     return find()
 
 
-def _load_model(weights: Weights, load: Any, given: dict[str, Any]) -> Any:
-    model, files, config = given["model"], given["checkpoint_files"], given["load_config"]
-    if given["state_dict"] is not None or not files:
-        return load()
-    lazies = weights.open_for(model, files, config.hf_quantizer, _obstacle(config.device_map))
-    if lazies is None:
+def _open_file(weights: Weights, safe_open: Any, given: dict[str, Any]) -> Any:
+    """Version 4 asks a model's only file which framework saved it."""
+    if given["filename"] not in weights.stubs:
         with unpatched():
-            return load()
-    with lazies:
-        outcome = load(state_dict=lazies)
+            return safe_open()
+    folder, name = weights.stubs[given["filename"]]
+    metadata = open_file(folder.file(name)).annotations or None
+    return nullcontext(SimpleNamespace(metadata=lambda: metadata))
+
+
+def _load_file(weights: Weights, load: Any, given: dict[str, Any]) -> Any:
+    """It looks into the first file for a dtype, where the config has none."""
+    lazies = weights.peek(given["checkpoint_file"]) if given["map_location"] == "meta" else None
+    with unpatched():
+        return load() if lazies is None else lazies
+
+
+def _load_model_4(weights: Weights, load: Any, given: dict[str, Any]) -> Any:
+    with AssigningData():
+        return _load_model(weights, load, given, given["hf_quantizer"], given["device_map"])
+
+
+def _load_model_5(weights: Weights, load: Any, given: dict[str, Any]) -> Any:
+    config = given["load_config"]
+    return _load_model(weights, load, given, config.hf_quantizer, config.device_map)
+
+
+def _load_model(
+    weights: Weights, load: Any, given: dict[str, Any], quantizer: Any, device_map: Any
+) -> Any:
+    model, files = given["model"], given["checkpoint_files"]
+    state = given["state_dict"]
+    block: ContextManager[Any] = nullcontext()
+    if state is None and files:
+        obstacle = "DeepSpeed's ZeRO-3" if modeling_utils.is_deepspeed_zero3_enabled() else None
+        state = weights.open_for(model, files, quantizer, device_map, obstacle)
+        block = unpatched() if state is None else state
+    weights.was_asked |= not files  # the caller gave the tensors, which may be lazy too
+    with block:
+        outcome = load(state_dict=state)
         materialize_model(model)
     return outcome
-
-
-def _obstacle(device_map: dict[str, Any] | None) -> str | None:
-    if "disk" in (device_map or {}).values():
-        return "offloading to disk"
-    return "DeepSpeed's ZeRO-3" if modeling_utils.is_deepspeed_zero3_enabled() else None

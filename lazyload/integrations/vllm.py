@@ -58,7 +58,7 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
         reading: dict[str, Any] = {
             name: options.get(name, usual) for name, usual in READING.items()
         }
-        self._weights = Weights(parse_reading(**reading), options.get("progress"))
+        self._weights = Weights(parse_reading(**reading), options.get("progress"), is_strict=True)
         self._path: str | None = None
         self._has_iterated = False
         as_default = copy.copy(load_config)

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import os
-import re
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, Iterable, Mapping, Sequence
 
 from lazyload.api.lazy import as_lazy
 from lazyload.core.collector import collector_paused
-from lazyload.core.text import listing, log
+from lazyload.core.text import log
 from lazyload.engine.engine import ReadOptions
 from lazyload.errors import CheckpointError
 from lazyload.formats import open_file
 from lazyload.formats.payload import select
 from lazyload.integrations.stub_snapshot import Stubs, download
-from lazyload.planning.specs import Target, TensorSpecs, make_specs
-from lazyload.quantization.packed import packed_names
+from lazyload.planning.specs import Target, TensorSpecs, distinct_bytes, make_specs
 from lazyload.storage.base import Folder
 from lazyload.storage.locate import folder_around
 
@@ -26,48 +25,98 @@ if TYPE_CHECKING:
     from lazyload.lazy.state_dict import LazyStateDict
 
 
+class _NotFlat(CheckpointError):
+    """A pickled file holds more than a dict of tensors, so our names are not the framework's."""
+
+
 @dataclass
 class Weights:
+    """With `is_strict`, lazyload was called by name, and a checkpoint that it refuses is an error.
+
+    Without, it stands in for somebody else's call, and leaves such a checkpoint to that code.
+    """
+
     reading: ReadOptions
     progress: bool | None
+    is_strict: bool = False
     stubs: Stubs = field(default_factory=dict)
-    _warned: set[str] = field(default_factory=set)
+    warned: set[str] = field(default_factory=set)
+    was_asked: bool = field(default=False, init=False)  # whether a model came for its weights
+    streamed_bytes: int = field(default=0, init=False)
 
-    def open(self, files: Iterable[str], progress: bool = True) -> LazyStateDict:
-        return self._as_lazy(self._specs(files), self.progress if progress else False)
+    def open(self, files: Iterable[str]) -> LazyStateDict:
+        return self._as_lazy(self._specs(files, must_be_flat=False), self.progress)
+
+    def peek(self, file: str) -> LazyStateDict | None:
+        """For names, shapes and dtypes. None if the framework must read the file by itself."""
+        try:
+            return self._as_lazy(self._specs([file]), progress=False)
+        except CheckpointError as error:
+            self._leave_to_framework([file], self._obstacle_in(error))
+            return None
 
     def open_for(
-        self, model: torch.nn.Module, files: Sequence[str], quantizer: object, obstacle: str | None
+        self,
+        model: torch.nn.Module,
+        files: Sequence[str],
+        quantizer: object,
+        device_map: Mapping[str, Any] | None,
+        obstacle: str | None,
     ) -> LazyStateDict | None:
         """None if the framework's own loader must run. Remote files have then been downloaded."""
+        from lazyload.integrations.obstacles import fits_host, refuse_quantized
+
+        self.was_asked = True
         if quantizer is not None:
-            obstacle = f"the quantizer {type(quantizer).__name__}"
-        else:
+            self._leave_to_framework(files, f"the quantizer {type(quantizer).__name__}")
+            return None
+        try:
             specs = self._specs(files)
-            _refuse_quantized(model, self._name_of(files[0]), specs)
-            if obstacle is None:
-                return self._as_lazy(specs, self.progress)
+            refuse_quantized(model, str(self._place_of(files[0])[0].path), specs)
+        except CheckpointError as error:
+            obstacle = self._obstacle_in(error)
+        if "disk" in (device_map or {}).values():
+            obstacle = obstacle or "offloading to disk"
+        if not (obstacle or self.is_strict or fits_host(model, device_map)):
+            obstacle = "a model that is larger than the host's free memory"  # it may map the files
+        if obstacle:
+            self._leave_to_framework(files, obstacle)
+            return None
+        self.streamed_bytes += distinct_bytes(specs)
+        return self._as_lazy(specs, self.progress)
+
+    def warn_of(self, obstacle: str) -> None:
+        if obstacle not in self.warned:
+            self.warned.add(obstacle)
+            log.warning(
+                "lazyload can't stream with %s, so this load takes the usual memory.", obstacle
+            )
+
+    def _leave_to_framework(self, files: Iterable[str], obstacle: str) -> None:
         self.warn_of(obstacle)
         download(self.stubs, files)
-        return None
 
-    def warn_of(self, option: str) -> None:
-        if option not in self._warned:
-            self._warned.add(option)
-            log.warning(
-                "lazyload can't stream with %s, so this load takes the usual memory.", option
-            )
+    def _obstacle_in(self, error: CheckpointError) -> str:
+        if self.is_strict and not isinstance(error, _NotFlat):
+            raise error
+        return f"this checkpoint ({str(error).rstrip('.')})"
 
     def _as_lazy(self, specs: TensorSpecs, progress: bool | None) -> LazyStateDict:
         with collector_paused():
-            return as_lazy(specs, self.reading, progress)
+            lazies = as_lazy(specs, self.reading, progress)
+        for name, spec in specs.items():
+            strides = getattr(spec.tensor, "byte_strides", None)
+            if strides:
+                is_tied = spec.name != name
+                lazies[name] = lazies[spec.name] if is_tied else _strided(lazies[name], strides)
+        return lazies
 
-    def _specs(self, files: Iterable[str]) -> TensorSpecs:
+    def _specs(self, files: Iterable[str], must_be_flat: bool = True) -> TensorSpecs:
         """In the order of the frameworks' own loaders, where a later file wins."""
         places = list(map(self._place_of, files))
         specs: TensorSpecs = {}
         with collector_paused():
-            for found in places[0][0].for_each(_specs_of, places):
+            for found in places[0][0].for_each(partial(_specs_of, must_be_flat), places):
                 specs.update(found)
         return specs
 
@@ -75,37 +124,19 @@ class Weights:
         path = os.path.abspath(file)
         return self.stubs.get(path) or (folder_around(path), os.path.basename(path))
 
-    def _name_of(self, file: str) -> str:
-        return str(self._place_of(file)[0].path)
 
-
-def _specs_of(place: tuple[Folder, str]) -> TensorSpecs:
+def _specs_of(must_be_flat: bool, place: tuple[Folder, str]) -> TensorSpecs:
     folder, name = place
-    source = folder.file(name)
-    tensors = select(open_file(source), "", may_be_empty=True).tensors
+    file = open_file(folder.file(name))
+    tensors = select(file, "", may_be_empty=True).tensors
     if name.endswith(".safetensors"):
         tensors = dict(sorted(tensors.items()))
-    return make_specs(source.name, tensors, Target(), lambda _: False)
+    elif must_be_flat and not (isinstance(file.payload, dict) and {*file.payload} == {*tensors}):
+        raise _NotFlat(f"{file.source.name} holds more than a dict of tensors.")
+    return make_specs(file.source.name, tensors, Target(), lambda _: False)
 
 
-def _refuse_quantized(model: torch.nn.Module, source: str, specs: TensorSpecs) -> None:
-    """Without a quantizer, a framework would cast such weights to floats and drop their scales."""
-    scales = packed_names({name: spec.tensor for name, spec in specs.items()})
-    if not scales:
-        return
-    wanted = set(map(_in_layer, model.state_dict()))
-    unserved = wanted - {_in_layer(name) for name in specs if specs[name].dtype.kind == "float"}
-    for scale in sorted(scales):
-        weight = re.sub(r"(\.weight)?\.[^.]*$", ".weight", scale)
-        if _in_layer(weight) in unserved and _in_layer(scale) not in wanted:
-            raise CheckpointError(
-                f"{source} holds quantized weights, but its config names no quantization, and "
-                f"{type(model).__name__} has no place for scales such as {listing([scale])}. Load "
-                "the unquantized checkpoint, or restore the config's quantization_config. For "
-                "lazyload's int8 and int4, use load_into with a model that has the scales."
-            )
-
-
-def _in_layer(name: str) -> str:
-    """A tensor's name from its layer's number on. Frameworks often rename what comes before."""
-    return re.sub(r"^.*\.(?=\d+\.)", "", name)
+def _strided(lazy: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """With its axes laid out as they were saved. A matrix product's rounding can depend on that."""
+    order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
+    return lazy.permute(order).contiguous().permute([order.index(a) for a in range(len(order))])

@@ -16,9 +16,10 @@ import lazyload
 
 transformers = pytest.importorskip("transformers")
 
-from tiny_models import assert_same_model, save_tiny  # noqa: E402
+from tiny_models import IS_VERSION_4, assert_same_model, save_tiny  # noqa: E402
 
 AUTO = transformers.AutoModelForCausalLM
+OPTIONS = "PreTrainedModel._load_pretrained_model" if IS_VERSION_4 else "LoadStateDictConfig"
 MLA = {"num_key_value_heads": 4, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16}
 QUICK = {
     "LlamaForCausalLM": {},
@@ -117,6 +118,37 @@ def test_a_variant_of_bin_files_in_a_subfolder_with_no_dtype(llama, tmp_path, co
     torch.save(state, folder / "pytorch_model.fp16.bin", _use_new_zipfile_serialization=is_zip)
     actual, _ = compare(AUTO, tmp_path, subfolder="inner", variant="fp16")
     assert actual.dtype is torch.float16
+
+
+def test_weights_that_were_saved_transposed_keep_their_strides(llama, tmp_path, compare):
+    state = AUTO.from_pretrained(llama, dtype=torch.float32).state_dict()
+    state = {name: tensor.t().contiguous().t() for name, tensor in state.items()}
+    torch.save(state, tmp_path / "pytorch_model.bin")
+    (tmp_path / "config.json").write_bytes((llama / "config.json").read_bytes())
+    for dtype in (torch.float32, torch.float16):
+        actual, expected = compare(AUTO, tmp_path, dtype=dtype)
+        assert [p.stride() for p in actual.parameters()] == [
+            p.stride() for p in expected.parameters()
+        ]
+
+
+def test_a_file_that_holds_more_than_tensors_is_left_to_transformers(
+    llama, tmp_path, compare, caplog
+):
+    state = AUTO.from_pretrained(llama).state_dict()
+    nested = {"lm_head.weight": state.pop("lm_head.weight"), "model": {}}
+    nested["model"] = {name[len("model.") :]: tensor for name, tensor in state.items()}
+    torch.save(nested, tmp_path / "pytorch_model.bin")
+    (tmp_path / "config.json").write_bytes((llama / "config.json").read_bytes())
+    compare(AUTO, tmp_path, streams=False)
+    assert caplog.text.count("holds more than a dict of tensors") == 1
+
+
+def test_a_loader_that_goes_around_the_patched_function_is_reported(llama, caplog):
+    original = vars(transformers.PreTrainedModel)["_load_pretrained_model"]
+    around = type("Around", (transformers.LlamaForCausalLM,), {"_load_pretrained_model": original})
+    assert_same_model(lazyload.from_pretrained(around, llama), around.from_pretrained(llama))
+    assert "can't stream with the way in which transformers loads" in caplog.text
 
 
 def test_another_head_another_config_and_a_device_map(llama, compare):
@@ -234,8 +266,8 @@ def test_what_cannot_be_served_is_named(llama, monkeypatch):
     with refused("a class of transformers or diffusers", "load_into"):
         lazyload.from_pretrained(torch.nn.Linear, llama)
     lazyload.from_pretrained(AUTO, llama, verify=False, io="pread", buffer_size="1MiB")
-    monkeypatch.setattr("transformers.__version__", "4.57.1")
-    with refused("transformers from 5.* to before 6, and this is 4.57.1"):
+    monkeypatch.setattr("transformers.__version__", "4.56.2")
+    with refused("transformers from 4.57 .* to before 6, and this is 4.56.2"):
         lazyload.from_pretrained(AUTO, llama)
 
 
@@ -244,8 +276,8 @@ def test_what_cannot_be_served_is_named(llama, monkeypatch):
     [
         "PreTrainedModel._load_pretrained_model",
         "PreTrainedModel._load_pretrained_model(checkpoint_files)",
-        "LoadStateDictConfig(hf_quantizer)",
-        "LoadStateDictConfig(device_map)",
+        f"{OPTIONS}(hf_quantizer)",
+        f"{OPTIONS}(device_map)",
         "load_state_dict",
         "load_state_dict(map_location)",
         "is_deepspeed_zero3_enabled",

@@ -15,7 +15,7 @@ import lazyload
 transformers = pytest.importorskip("transformers")
 
 from huggingface_hub import constants  # noqa: E402
-from tiny_models import assert_same_model, save_tiny  # noqa: E402
+from tiny_models import IS_VERSION_4, assert_same_model, save_tiny  # noqa: E402
 
 AUTO, COMMIT = transformers.AutoModelForCausalLM, "a" * 40
 TOKENS = torch.arange(8)[None]
@@ -98,6 +98,7 @@ def test_a_models_own_code_finds_a_small_file_beside_the_weights(repository, ser
     assert_same_model(model, WithHead.from_pretrained(repository))
 
 
+@pytest.mark.skipif(IS_VERSION_4, reason="this transformers needs a GPU for FP8")
 def test_a_quantizer_gets_the_real_files(repository, publish, caplog):
     save_tiny("LlamaForCausalLM", repository, torch.bfloat16, "1GB")
     state = load_file(repository / "model.safetensors")
@@ -108,8 +109,6 @@ def test_a_quantizer_gets_the_real_files(repository, publish, caplog):
     config = json.loads((repository / "config.json").read_text())
     config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [32, 32]}
     (repository / "config.json").write_text(json.dumps(config))
-    if transformers.__version__.startswith("4."):
-        pytest.skip("before version 5, FP8 needs a GPU")
     model = lazyload.from_pretrained(AUTO, publish(repository))
     assert_same_model(model, AUTO.from_pretrained(repository))
     assert "can't stream with the quantizer" in caplog.text

@@ -4,6 +4,7 @@ import torch
 import transformers
 from support import assert_same
 
+IS_VERSION_4 = transformers.__version__.startswith("4.")
 SMALL = {
     **dict.fromkeys(("hidden_size", "d_model", "n_embd", "embed_dim", "out_hidden_size"), 64),
     **dict.fromkeys(("intermediate_size", "d_ff", "encoder_ffn_dim", "decoder_ffn_dim"), 96),
@@ -28,7 +29,7 @@ def shrunk(config_class, **changes):
     settings = {key: SMALL[key] for key in usual.to_dict() if key in SMALL}
     for key in config_class.sub_configs:
         part = getattr(usual, key)
-        if isinstance(part, transformers.PreTrainedConfig):
+        if isinstance(part, transformers.PretrainedConfig):
             settings[key] = shrunk(type(part)).to_dict()
     return config_class(**{**settings, **changes})
 
