@@ -12,8 +12,9 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from lazyload.api.arguments import BUFFER_SIZE, AnyPath, parse_reading
+from lazyload.api.arguments import parse_reading
 from lazyload.api.lazy import require_lazy_tensors
+from lazyload.api.options import AnyPath, ReadingOptions, names_in, takes
 from lazyload.errors import UsageError
 from lazyload.integrations.stub_snapshot import (
     Stubs,
@@ -30,27 +31,24 @@ FRAMEWORKS = ("diffusers", "transformers")
 _PATH_KEYWORDS = ("pretrained_model_name_or_path", "pretrained_model_or_path")
 
 
+@takes(ReadingOptions)
 def from_pretrained(
     cls: Any,
     path: AnyPath | None = None,
     *args: Any,
-    verify: bool = True,
-    io: str = "auto",
-    buffer_size: int | str = BUFFER_SIZE,
-    progress: bool | None = None,
     **kwargs: Any,
 ) -> Any:
     """Returns what `cls.from_pretrained(path, *args, **kwargs)` does, with the weights streamed.
 
     `cls` is a model or Auto class of transformers, or a model or pipeline class of diffusers.
-    `verify`, `io`, `buffer_size` and `progress` are those of `load_tp_checkpoint`.
     """
     require_lazy_tensors("from_pretrained")
     frameworks = _frameworks_of(cls)
     keyword = next((name for name in _PATH_KEYWORDS if name in kwargs), None)
     if path is None and keyword:
         path = kwargs.pop(keyword)
-    weights = Weights(parse_reading(verify, io, buffer_size), progress, is_strict=True)
+    options = {name: kwargs.pop(name) for name in names_in(ReadingOptions) if name in kwargs}
+    weights = Weights(parse_reading(options), options.get("progress"), is_strict=True)
     with ExitStack() as stack:
         integrations = [importlib.import_module(f"lazyload.integrations.{n}") for n in frameworks]
         for integration in integrations:

@@ -12,18 +12,18 @@ from weakref import WeakSet
 import vllm.config
 from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
 
-from lazyload.api.arguments import BUFFER_SIZE, parse_reading
+from lazyload.api.arguments import parse_reading
 from lazyload.api.lazy import lazy_state_dict
+from lazyload.api.options import ReadingOptions, SourceOptions, names_in
 from lazyload.core.text import listing
 from lazyload.errors import UsageError
 from lazyload.integrations.private_api import PrivateApi, require
 from lazyload.integrations.weights import Weights
 from lazyload.storage import scheme_of
 
-READING = {"verify": True, "io": "auto", "buffer_size": BUFFER_SIZE}
-FOR_PATH = ("key", "include", "exclude", "rename", "variant")
+FOR_PATH = names_in(SourceOptions)
 FOR_VLLM = ("enable_weights_track",)
-OPTIONS = (*READING, "progress", "path", *FOR_PATH, *FOR_VLLM)
+OPTIONS = (*names_in(ReadingOptions), "path", *FOR_PATH, *FOR_VLLM)
 _FINDING = ("subfolder", "revision", "fall_back_to_pt", "allow_patterns_overrides")
 _DEFAULT = "vllm.model_executor.model_loader:DefaultModelLoader"
 _NAMES = {
@@ -55,10 +55,7 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
     def __init__(self, load_config: Any) -> None:
         require("vllm", _API)
         self._options = options = _checked(load_config.model_loader_extra_config)
-        reading: dict[str, Any] = {
-            name: options.get(name, usual) for name, usual in READING.items()
-        }
-        self._weights = Weights(parse_reading(**reading), options.get("progress"), is_strict=True)
+        self._weights = Weights(parse_reading(options), options.get("progress"), is_strict=True)
         self._path: str | None = None
         self._has_iterated = False
         as_default = copy.copy(load_config)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections import defaultdict
-from typing import Callable, Sequence
+from typing import Any, Callable, Sequence
 
 import torch
 
@@ -36,6 +36,7 @@ class Reader:
         self.is_strict, self.unknown_operations = is_strict, 0
         self._specs, self._options, self._progress = specs, options, progress
         self._lock, self._pid = threading.RLock(), os.getpid()
+        self.tensors: dict[int, Callable[[], Any]] = {}  # weak references, by their tensors' ids
         self._executor: Executor | None = None
         self._is_closed, self._read_bytes, self._checked_bytes = False, 0, 0
         self._bytes_by_record: dict[Record, int] = defaultdict(int)

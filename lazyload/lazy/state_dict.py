@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+import sys
+from collections import Counter, OrderedDict
 from math import prod
-from typing import Any, Dict, Iterable
+from typing import Any, Dict
 from weakref import WeakSet
 
 import torch
@@ -13,8 +14,10 @@ from torch.nn.modules import module as hooks
 from lazyload.core.views import Geometry
 from lazyload.lazy.buffer import Buffer, View
 from lazyload.lazy.operations import dense_strides
+from lazyload.lazy.owners import Kept, every_owner
 from lazyload.lazy.reader import Reader
-from lazyload.lazy.tensor import LazyTensor, materialize
+from lazyload.lazy.tensor import LazyTensor
+from lazyload.lazy.wrapper import live_tensors
 from lazyload.planning.requests import Plan
 from lazyload.planning.specs import TensorSpec, TensorSpecs, distinct
 from lazyload.resources.fit import check_fit
@@ -33,36 +36,41 @@ class LazyStateDict(Dict[str, torch.Tensor]):
         self._modules: WeakSet[torch.nn.Module] = WeakSet()
 
     def __enter__(self) -> LazyStateDict:
-        self._hooks.append(hooks.register_module_buffer_registration_hook(self._hold))
-        self._hooks.append(hooks.register_module_parameter_registration_hook(self._hold))
+        self._hooks.append(hooks.register_module_buffer_registration_hook(self._register))
+        self._hooks.append(hooks.register_module_parameter_registration_hook(self._register))
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        """Parameters and buffers that are still lazy are read, and become ordinary."""
+        """Parameters, and what modules and optimizers keep, are read and become ordinary."""
         self._hooks.pop().remove()
         self._hooks.pop().remove()
         try:
             if error_type is None:
-                held = [*LazyTensor.held.values(), *_lazies_in(self._modules)]
-                materialize(lazy for lazy in held if lazy._view.buffer.reader is self._reader)
+                owners = every_owner() if self._is_used_elsewhere() else []
+                kept = Kept([*LazyTensor.owned.values(), *self._modules, *owners], skipped=self)
+                kept.materialize(self._reader)
                 self._reader.finish()
         finally:
             self._reader.close()
 
-    def _hold(self, module: torch.nn.Module, name: str, tensor: Any) -> None:
+    def _is_used_elsewhere(self) -> bool:
+        """Whether more than this dict refers to its tensors. A search takes tens of milliseconds."""
+        own = Counter(map(id, self.values()))
+        tensors = [object(), *live_tensors(self._reader)]
+        unused, *counts = map(sys.getrefcount, tensors)
+        return any(
+            count - unused > own[id(lazy)] or not own[id(lazy)]
+            for count, lazy in zip(counts, tensors[1:])
+        )
+
+    def _register(self, module: torch.nn.Module, name: str, tensor: Any) -> None:
         lazy = local_tensor(tensor)
         if type(lazy) is LazyTensor:
-            LazyTensor.held[id(lazy)] = lazy
+            LazyTensor.owned[id(lazy)] = lazy
             self._modules.add(module)
 
     def __reduce__(self) -> Any:
         return OrderedDict, (), {"_metadata": self._metadata}, None, iter(self.items())
-
-
-def _lazies_in(modules: Iterable[torch.nn.Module]) -> list[LazyTensor]:
-    tables = [table for m in modules for table in (m._parameters, m._buffers, vars(m))]
-    found = (local_tensor(value) for table in tables for value in table.values())
-    return [value for value in found if type(value) is LazyTensor]
 
 
 def _lazy_tensor(spec: TensorSpec, reader: Reader) -> LazyTensor:
@@ -72,9 +80,9 @@ def _lazy_tensor(spec: TensorSpec, reader: Reader) -> LazyTensor:
 
 
 def materialize_model(model: torch.nn.Module) -> None:
-    """Reads the parameters and buffers that are still lazy, once they are known to fit the host."""
-    lazies = _lazies_in(model.modules())
-    unread = {lazy._view for lazy in lazies if lazy._view.buffer.real is None}
+    """Reads what the model keeps that is still lazy, once it is known to fit the host."""
+    kept = Kept([model])
+    unread = {lazy._view for lazy in kept.lazies if lazy._view.buffer.real is None}
     sizes = [
         prod(shape) * b.dtype.itemsize for b, (shape, _, _) in unread if b.device.type == "cpu"
     ]
@@ -83,4 +91,4 @@ def materialize_model(model: torch.nn.Module) -> None:
         check_fit(
             type(model).__name__, {0: needs}, lambda _: "Load it to a GPU, or in a smaller dtype."
         )
-    materialize(lazies)
+    kept.materialize()

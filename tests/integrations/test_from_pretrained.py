@@ -116,7 +116,7 @@ def test_a_variant_of_bin_files_in_a_subfolder_with_no_dtype(llama, tmp_path, co
     (folder / "config.json").write_text(json.dumps(config))
     state = AUTO.from_pretrained(llama).half().state_dict()
     torch.save(state, folder / "pytorch_model.fp16.bin", _use_new_zipfile_serialization=is_zip)
-    actual, _ = compare(AUTO, tmp_path, subfolder="inner", variant="fp16")
+    actual, _ = compare(AUTO, tmp_path, subfolder="inner", variant="fp16", dtype="auto")
     assert actual.dtype is torch.float16
 
 
@@ -136,9 +136,7 @@ def test_a_file_that_holds_more_than_tensors_is_left_to_transformers(
     llama, tmp_path, compare, caplog
 ):
     state = AUTO.from_pretrained(llama).state_dict()
-    nested = {"lm_head.weight": state.pop("lm_head.weight"), "model": {}}
-    nested["model"] = {name[len("model.") :]: tensor for name, tensor in state.items()}
-    torch.save(nested, tmp_path / "pytorch_model.bin")
+    torch.save({**state, "epoch": 3, "ema": {"w": torch.ones(2)}}, tmp_path / "pytorch_model.bin")
     (tmp_path / "config.json").write_bytes((llama / "config.json").read_bytes())
     compare(AUTO, tmp_path, streams=False)
     assert caplog.text.count("holds more than a dict of tensors") == 1

@@ -45,6 +45,13 @@ def save_tiny(class_name, folder, dtype=torch.float32, max_shard_size="200KB", s
     return cls
 
 
+def write_vocabulary(folder):
+    folder.mkdir(parents=True)
+    (folder / "vocab.json").write_text('{"<|startoftext|>": 0, "<|endoftext|>": 1, "a</w>": 2}')
+    (folder / "merges.txt").write_text("#version: 0.2\n")
+    return folder
+
+
 def save_tiny_pipeline(folder):
     import diffusers
 
@@ -56,7 +63,7 @@ def save_tiny_pipeline(folder):
     diffusers.StableDiffusionPipeline(
         vae=diffusers.AutoencoderKL(**small),
         text_encoder=transformers.CLIPTextModel(shrunk(transformers.CLIPTextConfig)),
-        tokenizer=transformers.CLIPTokenizer(),
+        tokenizer=transformers.CLIPTokenizer.from_pretrained(write_vocabulary(folder / "tokenizer")),
         unet=diffusers.UNet2DConditionModel(cross_attention_dim=64, **small, **blocks),
         scheduler=diffusers.DDIMScheduler(steps_offset=1, clip_sample=False),
         safety_checker=None,
