@@ -33,7 +33,10 @@ class Wrapper(torch.Tensor):
     owned: ClassVar[weakref.WeakValueDictionary[int, Wrapper]] = weakref.WeakValueDictionary()
 
     @staticmethod
-    def __new__(cls: Any, view: View, lineage: Lineage | None = None) -> Any:
+    def __new__(cls: Any, view: View, lineage: Lineage | None = None, **attributes: Any) -> Any:
+        if type(view) is not View:  # accelerate remakes a parameter by calling its type
+            requires_grad = attributes.get("requires_grad", lineage is not False)  # type: ignore[comparison-overlap]
+            return torch.nn.Parameter(view, requires_grad)  # type: ignore[arg-type]
         is_inference = torch.is_inference_mode_enabled()
         if lineage is None:
             lineage = Lineage(view, None if is_inference else object())
@@ -57,7 +60,7 @@ class Wrapper(torch.Tensor):
         buffer.tensors[id(tensor)] = buffer.reader.tensors[id(tensor)] = weakref.ref(tensor)
         return tensor
 
-    def __init__(self, view: View, lineage: Lineage | None = None) -> None:
+    def __init__(self, view: View, lineage: Lineage | None = None, **attributes: Any) -> None:
         pass
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]

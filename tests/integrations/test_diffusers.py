@@ -13,7 +13,7 @@ import lazyload
 
 diffusers = pytest.importorskip("diffusers")
 
-from tiny_models import assert_same_model, save_tiny, save_tiny_pipeline  # noqa: E402
+from tiny_models import IS_VERSION_4, assert_same_model, save_tiny, save_tiny_pipeline  # noqa: E402
 
 ON_DISK = {"encoder": "cpu", "quant_conv": "cpu", "post_quant_conv": "cpu", "decoder": "disk"}
 
@@ -122,12 +122,12 @@ def test_a_pipeline_in_a_bucket(pipeline, publish):
         assert_same_model(getattr(actual, name), getattr(expected, name))
 
 
+@pytest.mark.skipif(IS_VERSION_4, reason="this transformers keeps no path to the vocabulary")
 def test_a_remote_pipelines_tokenizer_keeps_its_files(pipeline, publish):
     url = publish(pipeline)
     tokenizer = lazyload.from_pretrained(diffusers.DiffusionPipeline, url).tokenizer
     assert tokenizer.name_or_path == f"{url}/tokenizer"
-    paths = [path for path in tokenizer.init_kwargs.values() if str(path).endswith("vocab.json")]
-    assert {Path(p).read_text() for p in paths} == {(pipeline / "tokenizer/vocab.json").read_text()}
+    assert Path(tokenizer.vocab_file).read_text() == (pipeline / "tokenizer/vocab.json").read_text()
 
 
 def test_a_remote_model_is_offloaded_to_disk(pipeline, publish, tmp_path):

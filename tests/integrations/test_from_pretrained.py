@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -149,6 +150,19 @@ def test_a_loader_that_goes_around_the_patched_function_is_reported(llama, caplo
     assert "can't stream with the way in which transformers loads" in caplog.text
 
 
+def test_a_model_that_is_loaded_under_init_empty_weights(llama):
+    accelerate = pytest.importorskip("accelerate")
+    with accelerate.init_empty_weights():
+        loads = partial(lazyload.from_pretrained, AUTO), AUTO.from_pretrained
+        models = [load(llama, use_kernels=False) for load in loads]
+        with lazyload.lazy_state_dict(llama) as state:
+            norm = torch.nn.LayerNorm(64, bias=False)
+            norm.load_state_dict({"weight": state["model.norm.weight"]}, assign=True)
+    actual, expected = ([(type(p), p.device, p.dtype) for p in m.parameters()] for m in models)
+    assert actual == expected
+    assert (type(norm.weight), norm.weight.is_meta) == (torch.nn.Parameter, True)
+
+
 def test_another_head_another_config_and_a_device_map(llama, compare):
     compare(transformers.AutoModelForSequenceClassification, llama, num_labels=3)
     config = transformers.AutoConfig.from_pretrained(llama, num_hidden_layers=1, vocab_size=300)
@@ -191,6 +205,7 @@ def test_a_model_that_has_the_scales_takes_quantized_weights(llama, tmp_path, co
             super().__init__(config)
             for name, layer in self.named_modules():
                 if name.endswith("_proj"):
+                    layer.weight = torch.nn.Parameter(layer.weight.to(torch.int8), False)
                     layer.register_buffer("weight_scale", torch.empty(layer.out_features))
 
     lazyload.convert(llama, tmp_path / "model.safetensors", quantize="int8")

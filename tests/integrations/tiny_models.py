@@ -63,7 +63,9 @@ def save_tiny_pipeline(folder):
     diffusers.StableDiffusionPipeline(
         vae=diffusers.AutoencoderKL(**small),
         text_encoder=transformers.CLIPTextModel(shrunk(transformers.CLIPTextConfig)),
-        tokenizer=transformers.CLIPTokenizer.from_pretrained(write_vocabulary(folder / "tokenizer")),
+        tokenizer=transformers.CLIPTokenizer.from_pretrained(
+            write_vocabulary(folder / "tokenizer")
+        ),
         unet=diffusers.UNet2DConditionModel(cross_attention_dim=64, **small, **blocks),
         scheduler=diffusers.DDIMScheduler(steps_offset=1, clip_sample=False),
         safety_checker=None,
