@@ -68,9 +68,14 @@ def from_pretrained(
 
 def _lasting_folder() -> Path:
     """It stays until the process ends: tokenizers and offloaded layers read their files later."""
-    folder, owner = tempfile.mkdtemp(prefix="lazyload-"), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
-    return Path(os.path.abspath(folder))
+    folder, owner = Path(os.path.abspath(tempfile.mkdtemp(prefix="lazyload-"))), os.getpid()
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # and not a forked child
+            shutil.rmtree(folder, ignore_errors=True)
+
+    return folder
 
 
 def _remove_stubs(stubs: Stubs) -> None:
