@@ -24,7 +24,7 @@ from lazyload.conversion.outputs import WRITERS, Output
 from lazyload.conversion.plan import Conversion, plan_conversion
 from lazyload.conversion.write import stream_tensors, write_file
 from lazyload.core.collector import collector_paused
-from lazyload.core.text import listing, log, printable
+from lazyload.core.text import listing, log
 from lazyload.engine.progress import Progress
 from lazyload.engine.staging import Block
 from lazyload.errors import CheckpointError, UsageError
@@ -133,12 +133,12 @@ def _log_plan(conversion: Conversion, path: Path) -> None:
         log.warning(
             "%s will be a folder, in spite of its name. Only a name that ends in .safetensors "
             "gives one file. With --format pt, the folder holds files for torch.load.",
-            printable(str(path)),
+            path,
         )
     for note in conversion.notes:
-        log.warning("%s", printable(note))
+        log.warning("%s", note)
     if conversion.left_out:
-        log.warning("left out of %s: %s", printable(str(path)), conversion.omissions())
+        log.warning("left out of %s: %s", path, conversion.omissions())
 
 
 def _calculate(name: str, block: Block, operands: Iterator[Block]) -> None:

@@ -90,8 +90,9 @@ def by_name(replacement: Replacement, *leading: Any) -> Replacement:
 
     def bind(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         bound = inspect.signature(function).bind(*args, **kwargs)
-        bound.apply_defaults()
-        return replacement(*leading, partial(_call, function, bound), bound.arguments)
+        defaults = {name: each.default for name, each in bound.signature.parameters.items()}
+        given = {**defaults, **bound.arguments}
+        return replacement(*leading, partial(_call, function, bound), given)
 
     return bind
 
