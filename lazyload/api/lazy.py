@@ -32,12 +32,13 @@ def lazy_state_dict(
     end, the parameters and buffers that are still lazy are read, and the files are closed.
     """
     from lazyload.distributed.group import membership
+    from lazyload.runtime import torch_private
 
     require_lazy_tensors("lazy_state_dict")
     with collector_paused():
         opened = open_rank(path, rank, options, membership(None), collective=False)
         state = as_lazy(opened.specs, opened.reading, opened.progress)
-    state._metadata = opened.module_versions
+    torch_private.set_module_versions(state, opened.module_versions)
     return state
 
 

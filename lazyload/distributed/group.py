@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from lazyload.errors import UsageError
 from lazyload.resources.memory import host_name
+from lazyload.runtime import torch_private
 
 
 @dataclass(frozen=True)
@@ -34,16 +35,16 @@ def membership(group: Any) -> Member | None:
         if group is not None:
             raise UsageError("group was given, but torch.distributed is not initialized.")
         return None
-    c10d: Any = dist.distributed_c10d
     index = dist.get_rank(group)
     if index < 0:
         raise UsageError(f"rank {dist.get_rank()} is not a member of the group that it passed.")
     if group is None or group is dist.group.WORLD:
         ranks = tuple(range(dist.get_world_size()))
     else:
-        global_rank = getattr(dist, "get_global_rank", None) or c10d._get_global_rank
+        is_old = torch_private.VERSION < (1, 13)
+        global_rank = torch_private.old_global_rank if is_old else dist.get_global_rank
         ranks = tuple(global_rank(group, member) for member in range(dist.get_world_size(group)))
-    store = None if dist.get_backend() == "mpi" else c10d._get_default_store()
+    store = None if dist.get_backend() == "mpi" else torch_private.default_store()
     return Member(index, ranks, dist.get_world_size(), store, dist.group.WORLD)
 
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import re
-
 import torch
+
+from lazyload.runtime import torch_private
 
 MIN_TORCH = (2, 4)
 
 
 def is_supported() -> bool:
-    return tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) >= MIN_TORCH
+    return torch_private.VERSION >= MIN_TORCH
 
 
 def unsupported(what: str) -> str:

@@ -131,11 +131,11 @@ def _with_real_tensors(func: Any, args: Any, kwargs: Any) -> Any:
 
 _HANDLERS: dict[Any, Callable[[Any, Sequence[Any], Any], Any]] = {
     aten.copy_.default: _copy_into,
-    aten._unsafe_view.default: _take_view,
+    torch_private.unsafe_view: _take_view,
     aten.unsafe_split.Tensor: _take_view,
     aten.unsafe_split_with_sizes.default: _take_view,
     aten.detach_.default: lambda func, args, kwargs: args[0],
-    aten._to_copy.default: _make_copy,
+    torch_private.to_copy: _make_copy,
     aten.clone.default: _make_copy,
     aten.cat.default: _join,
     aten.stack.default: _join,

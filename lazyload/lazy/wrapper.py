@@ -12,6 +12,8 @@ from lazyload.lazy.buffer import Buffer, View
 from lazyload.lazy.reader import Reader
 from lazyload.runtime import torch_private
 
+torch_private.require_parameter_flag()
+
 _META = torch.device("meta")
 DETACHED = "DETACHED"  # torch lets an inference tensor be written, once detached outside that mode
 

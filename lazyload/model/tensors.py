@@ -165,7 +165,8 @@ def is_unwritten(tensor: torch.Tensor) -> bool:
 
 
 def _fault(tensor: torch.Tensor) -> str:
-    if isinstance(tensor, (nn.UninitializedParameter, nn.UninitializedBuffer)):
+    # torch 2.4 takes a DTensor parameter for an instance of every subclass of Parameter.
+    if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
         return SHAPELESS
     tensor = local_tensor(tensor)
     if tensor.layout is not torch.strided or tensor.is_quantized:

@@ -12,7 +12,7 @@ from lazyload.runtime import torch_private
 
 # DeepSpeed's zero.Init and accelerate replace torch.empty with one that picks another dtype or
 # device, and the engine writes to the pointer as it is.
-_torch = torch._C._VariableFunctions
+_torch = torch_private.unpatched_functions
 empty_like = _torch.empty_like
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 

@@ -24,6 +24,7 @@ _GLOBALS = {
     "DispatchKey": "torch:_C.DispatchKey",
     "can_set_data": "torch:_has_compatible_shallow_copy_type",
     "count_dispatch_modes": "torch:_C._len_torch_dispatch_stack",
+    "default_store": "torch.distributed.distributed_c10d:_get_default_store",
     "fix_weakref": "torch:Tensor._fix_weakref",
     "forbid_data_ptr": "torch:_C._set_throw_on_mutable_data_ptr",
     "has_kernel": "torch:_C._dispatch_has_kernel_for_dispatch_key",
@@ -32,11 +33,15 @@ _GLOBALS = {
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
     "no_subclass_functions": "torch:_C.DisableTorchFunctionSubclass",
     "no_torch_function": "torch:_C._disabled_torch_function_impl",
+    "old_global_rank": "torch.distributed.distributed_c10d:_get_global_rank",  # before torch 1.13
     "parse_to": "torch:_C._nn._parse_to",
     "set_creation_meta": "torch:_C._autograd._set_creation_meta",
     "swap_tensor_impl": "torch:_C._swap_tensor_impl",
+    "to_copy": "torch:ops.aten._to_copy.default",
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_map_only": "torch.utils._pytree:tree_map_only",
+    "unpatched_functions": "torch:_C._VariableFunctions",
+    "unsafe_view": "torch:ops.aten._unsafe_view.default",
 }
 
 
@@ -68,6 +73,13 @@ own_buffers = _attribute("Module", "_buffers")
 own_parameters = _attribute("Module", "_parameters")
 run_kernel = _attribute("OpOverload", "_op_dk")
 schema_of = _attribute("OpOverload", "_schema")
+
+
+def require_parameter_flag() -> None:
+    """nn.Parameter leaves a subclass's type as it is, and sets an attribute."""
+    probe: Any = type("Probe", (torch.Tensor,), {})
+    if "_is_param" not in vars(torch.nn.Parameter(probe(), requires_grad=False)):
+        raise _missing("Tensor._is_param")
 
 
 def _missing(name: str) -> UsageError:

@@ -288,8 +288,7 @@ def _check(draw, checkpoints, lines):
         lazy = Run({name: state[name] for name in names})
         for _ in range(draw.randint(1, 12)):
             step(draw_line(draw, eager.variables, weights))
-            compare(lazy, eager, describe, layout_of)
-        compare(lazy, eager, draw_copy(draw))
+        compare(lazy, eager, describe, layout_of, draw_copy(draw))
         if draw.random() < 0.7:
             _check_consequences(draw, lazy, eager, step)
             return

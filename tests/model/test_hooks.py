@@ -15,6 +15,11 @@ import lazyload
 pytestmark = needs_lazy_tensors
 
 
+def add_pre_hook(module, hook):
+    """torch 2.4 has no public name for it."""
+    module._register_load_state_dict_pre_hook(hook, with_module=True)
+
+
 class Fused(nn.Module):
     def __init__(self, device="cpu"):
         super().__init__()
@@ -75,7 +80,7 @@ def test_hooks_may_assign_keep_and_look(tmp_path):
         module.kept = state["weight"][0]
 
     expected, model, seen = nn.Linear(3, 4), nn.Linear(3, 4), []
-    model.register_load_state_dict_pre_hook(assign)
+    add_pre_hook(model, assign)
     model.register_load_state_dict_post_hook(lambda m, _: seen.append(m.weight.clone()))
     lazyload.load_into(model, save(expected.state_dict(), tmp_path / "a.pt"))
     assert_same(model.state_dict(), expected.state_dict())
@@ -85,7 +90,7 @@ def test_hooks_may_assign_keep_and_look(tmp_path):
 
 def test_a_hook_that_keeps_values_back_is_obeyed_when_the_model_moves(tmp_path):
     model = nn.Linear(3, 4)
-    model.register_load_state_dict_pre_hook(lambda _, state, *__: state.pop("bias") is None or None)
+    add_pre_hook(model, lambda _, state, *__: state.pop("bias") is None or None)
     bias, path = model.bias.clone(), save(nn.Linear(3, 4).state_dict(), tmp_path / "a.pt")
     assert lazyload.load_into(model, path, dtype="fp16", strict=False).missing_keys == ["bias"]
     assert torch.equal(model.bias, bias.half())
@@ -201,7 +206,8 @@ def test_meta_tensors_of_any_value_arrive_under_a_hook(tmp_path, kind, mode):
     saved = {"nan": torch.full((3,), float("nan")), "count": torch.arange(3), "none": random(0)}
     with mode():
         model = module_of(saved, "meta")
-    getattr(model, f"register_load_state_dict_{kind}_hook")(lambda *_: None)
+    add_hook = add_pre_hook if kind == "pre" else nn.Module.register_load_state_dict_post_hook
+    add_hook(model, lambda *_: None)
     lazyload.load_into(model, save(saved, tmp_path / "a.pt"), device="cpu")
     assert model.nan.isnan().all()
     assert_same(model.state_dict(), saved, ignore=["nan"])
@@ -255,7 +261,7 @@ def layers_with(kind, count=12):
         if kind == "post":
             module.register_load_state_dict_post_hook(lambda *_: None)
         elif kind != "override":
-            module.register_load_state_dict_pre_hook(lambda *_: None)
+            add_pre_hook(module, lambda *_: None)
     return model
 
 
@@ -313,7 +319,7 @@ def spying_model(seen):
     torch.manual_seed(0)
     model = Root(*(kind(2, 2) for kind in [nn.Linear, nn.Linear, Spy, Nesting] + [nn.Linear] * 2))
     arrays = [layer.weight.detach().numpy() for layer in model]
-    model[1].register_load_state_dict_pre_hook(look)
+    add_pre_hook(model[1], look)
     model[4].register_load_state_dict_post_hook(peek)
     return model
 
@@ -346,7 +352,7 @@ def test_damage_is_an_error_though_a_hook_catches_it(tmp_path):
             model[0].weight.sum()
 
     model, saved = layers_with("root", 2), layers_with("root", 2).state_dict()
-    model[1].register_load_state_dict_pre_hook(look)
+    add_pre_hook(model[1], look)
     path = save({**saved, "0.weight": torch.full((8, 3), 1e6)}, tmp_path / "a.pt")
     with refused("overflow float16"):
         lazyload.load_into(model.half(), path)
@@ -366,6 +372,6 @@ def test_running_out_of_memory_under_a_hook_keeps_its_type(tmp_path, where):
 
     model = nn.Linear(3, 4)
     model.weight = Full(model.weight.data)
-    model.register_load_state_dict_pre_hook(fail if where == "hook" else lambda *_: None)
+    add_pre_hook(model, fail if where == "hook" else lambda *_: None)
     with pytest.raises(torch.cuda.OutOfMemoryError, match="partly overwritten"):
         lazyload.load_into(model, save(nn.Linear(3, 4).state_dict(), tmp_path / "a.pt"))
