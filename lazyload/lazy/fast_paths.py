@@ -141,6 +141,8 @@ _FAST_PATHS: dict[Any, Callable[..., Any]] = {
 _ALWAYS: dict[Any, Callable[[Wrapper], Any]] = {
     Tensor.device.__get__: lambda lazy: lazy._view.buffer.device,
     Tensor.data.__get__: lambda lazy: as_detached(lazy, lazy._view, False),  # type: ignore[attr-defined]
+    torch_private.is_view: lambda lazy: lazy._lineage.base is not None,
+    torch_private.get_base: lambda lazy: lazy._lineage.base,
     Tensor.detach: lambda lazy: as_detached(lazy, lazy._view),
     torch.detach: lambda lazy: as_detached(lazy, lazy._view),
 }

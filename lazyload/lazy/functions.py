@@ -29,6 +29,10 @@ _DESCRIBE = _names(
     "ndimension nelement numel size storage_offset stride empty_like full_like ones_like "
     "zeros_like new_empty new_full new_ones new_zeros"
 )
+_COMMONEST = frozenset(  # of those; naming them would double their cost
+    [getattr(torch.Tensor, name) for name in _names("dim element_size numel size stride")]
+    + [getattr(torch.Tensor, name).__get__ for name in _names("dtype ndim requires_grad shape")]
+)
 _VIEW_PROPERTIES = _names("T mT H mH real imag")
 _COMPLEX_VIEWS = _names("view_as_real conj adjoint H mH real imag")
 _UNDISPATCHED = _names("new new_tensor tolist __format__")
@@ -48,6 +52,8 @@ def run_function(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
     with torch_private.no_subclass_functions():
         if func is _COPY and len(args) > 1 and copy_at_once(*args[:2]):
             return args[0]
+        if func in _COMMONEST:
+            return func(*args, **kwargs)
         with lock.tensors:
             result = run_fast_path(func, args, kwargs) if args else None
             if result is not None:
@@ -97,6 +103,7 @@ def _to_materialize(func: Any, name: str, types: Any, args: Any, kwargs: Any) ->
     if (
         is_recorded
         or name in _NEED_REAL
+        or (name == "module_load" and kwargs.get("assign"))  # the result is swapped into a module
         or (name in _COMPLEX_VIEWS and any(lazy.is_complex() for lazy in lazies))
         or (len(types) > 1 and not is_write)  # another subclass must see the call too
         or (getattr(func, "__module__", None) or "").startswith("torch.distributed")

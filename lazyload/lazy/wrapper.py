@@ -15,6 +15,7 @@ from lazyload.runtime import torch_private
 torch_private.require_parameter_flag()
 
 _META = torch.device("meta")
+_new = tuple.__new__  # a named tuple's own constructor would add a tenth to `narrow`
 DETACHED = "DETACHED"  # torch lets an inference tensor be written, once detached outside that mode
 
 
@@ -94,7 +95,7 @@ def as_view(parent: Wrapper, view: View, has_siblings: bool = False) -> Any:
             creation = "MULTI_OUTPUT_NODE"
     if base is None:
         base, parent._has_views = parent, True
-    return type(parent)(view, Lineage(root, counter, base, creation))
+    return type(parent)(view, _new(Lineage, (root, counter, base, creation)))
 
 
 def inherit_requires_grad(values: Any) -> Any:

@@ -27,6 +27,7 @@ _GLOBALS = {
     "default_store": "torch.distributed.distributed_c10d:_get_default_store",
     "fix_weakref": "torch:Tensor._fix_weakref",
     "forbid_data_ptr": "torch:_C._set_throw_on_mutable_data_ptr",
+    "get_base": "torch:Tensor._base.__get__",
     "has_kernel": "torch:_C._dispatch_has_kernel_for_dispatch_key",
     "is_view": "torch:Tensor._is_view",
     "make_subclass": "torch:Tensor._make_subclass",

@@ -245,3 +245,19 @@ def test_another_subclass_sees_its_calls(lazy, weight):
 
     assert type(lazy[0] + torch.ones(1024).as_subclass(Tagged)) is Tagged
     assert torch.equal(lazy.as_subclass(Tagged), weight)
+
+
+def test_a_view_knows_its_base(lazy):
+    assert lazy[0][:2]._base is lazy
+    assert (lazy[0]._is_view(), lazy[0].detach()._is_view()) == (True, False)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_load_state_dict_may_swap_its_tensors(lazy, weight, assign):
+    module = nn.Linear(1024, 512, bias=False)
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        module.load_state_dict({"weight": lazy}, assign=assign)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    assert torch.equal(module.weight, weight)
