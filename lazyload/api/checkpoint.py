@@ -49,7 +49,7 @@ class Checkpoint:
     @cached_property
     def metadata(self) -> dict[Any, Any]:
         """The payload's other values, as plain data."""
-        return dict(plain(dict(self._catalog.layout.probe.others)))
+        return dict(plain(dict(self._catalog.layout.shard_with_values(0).others)))
 
     def tensors(self, rank: int = 0) -> dict[str, TensorInfo]:
         """Each tensor's `dtype`, `shape` and `nbytes` on one rank."""

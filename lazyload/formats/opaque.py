@@ -8,7 +8,7 @@ from typing import Any
 
 from lazyload.core.dtypes import DType
 from lazyload.core.limits import MAX_NESTING
-from lazyload.core.manifest import Stored
+from lazyload.core.manifest import Joined, Stored
 from lazyload.formats.tensor_file import Deferred
 
 MAX_KEYWORDS = 256
@@ -108,7 +108,7 @@ class _Simplifier:
         return result
 
     def _compound(self, value: Any) -> Any:
-        if isinstance(value, Stored):
+        if isinstance(value, (Stored, Joined)):
             return f"<tensor {value.dtype} {list(value.shape)}>"
         if isinstance(value, Deferred):
             return "<tensor>"

@@ -116,10 +116,10 @@ def restore_ties(tensors: Mapping[str, Tiled], ties: Mapping[str, str]) -> dict[
     restored = dict(tensors)
     for name, first in ties.items():
         a, b = tensors.get(name), tensors.get(first)
-        if a and b and _outline(a) == _outline(b):
+        if a and b and _fingerprint(a) == _fingerprint(b):
             restored[name] = b
     return restored
 
 
-def _outline(tensor: Tiled) -> object:
+def _fingerprint(tensor: Tiled) -> object:
     return tensor.dtype, tensor.shape, [view.record.crc for view in views_of(tensor)]

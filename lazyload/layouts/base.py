@@ -72,6 +72,7 @@ class Query:
     # Settings are read from this shard, so that a rank need open no other's files.
     probe_shard: int = 0
     variant: str | None = None
+    may_be_empty: bool = False  # for those who want the tree, which need hold no tensors
     _files: dict[tuple[object, ...], TensorFile] = field(default_factory=dict, compare=False)
 
     def open(self, source: Source) -> TensorFile:
@@ -124,6 +125,14 @@ class Layout:
             self._shards[index] = self.read_shard(index)
         return self._shards[index]
 
+    def shard_with_values(self, index: int) -> Shard:
+        """With all the plain values in `others` and `roots`, which some families read only now."""
+        return self.shard(index)
+
+    def tree(self, index: int) -> Any:
+        """All that one rank saved, nested as it was: the weights, and what lay beside them."""
+        return self.shard(index).tree
+
     def all_shards(self) -> list[Shard]:
         return self.folder.for_each(self.shard, range(self.world_size))
 
@@ -143,7 +152,7 @@ class Layout:
         return any(fnmatchcase(name, pattern) for pattern in self.linear)
 
     def read_weights(self, source: Source) -> Shard:
-        return select(self.query.open(source), self.query.key)
+        return select(self.query.open(source), self.query.key, self.query.may_be_empty)
 
     @cached_property
     def config_folders(self) -> list[Folder]:

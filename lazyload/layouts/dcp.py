@@ -5,17 +5,18 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, Callable, NamedTuple, Sequence
+from functools import cached_property
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 from lazyload.core.dtypes import DType
-from lazyload.core.limits import MAX_INDEX_BYTES
+from lazyload.core.limits import MAX_INDEX_BYTES, MAX_NESTING
 from lazyload.core.manifest import Joined, Piece, Record, Shape, Stored, Tiled
 from lazyload.core.views import join
 from lazyload.errors import CheckpointError, cut_off, damaged
 from lazyload.formats import safetensors, torch_zip
+from lazyload.formats.flatten import Flattener, KeyPath, unflatten
 from lazyload.formats.opaque import attributes, members
-from lazyload.formats.payload import Shard, select
+from lazyload.formats.payload import Shard, partition, select
 from lazyload.formats.side_files import read_whole
 from lazyload.formats.tensor_file import Deferred, TensorFile
 from lazyload.formats.unpickler import Unpickler, check_size, is_shape
@@ -51,7 +52,7 @@ def _metadata_files(folder: Folder) -> list[str]:
     return list(map(file_name, range(degree)))
 
 
-class _Place(NamedTuple):
+class _Location(NamedTuple):
     file: str
     offset: int
     nbytes: int
@@ -60,21 +61,32 @@ class _Place(NamedTuple):
 class _Metadata(NamedTuple):
     entries: dict[Any, Any]
     paths: dict[Any, Any]
-    places: dict[tuple[str, Any], dict[str, Any]]  # by a name, and a chunk's origin
+    locations: dict[tuple[str, Any], dict[str, Any]]  # by a name, and a chunk's origin
 
 
 class _Chunk(NamedTuple):
     origin: Shape
     shape: Shape
-    place: _Place
+    location: _Location
+
+
+class _Described(NamedTuple):
+    """A tensor as the metadata describes it."""
+
+    entry: str
+    whole: Joined  # without pieces
+    chunks: list[_Chunk]
 
 
 @dataclass(frozen=True, eq=False)
 class _Chunked(Deferred):
-    describe: Callable[[], Tiled]
+    """A tensor whose chunks have not been looked into."""
+
+    entry: str
+    read: Callable[[str], Tiled]
 
     def resolve(self, name: str) -> Tiled:
-        return self.describe()
+        return self.read(self.entry)
 
 
 class Distributed(Layout):
@@ -86,8 +98,9 @@ class Distributed(Layout):
     def __init__(self, folder: Folder, query: Query) -> None:
         super().__init__(folder, query)
         self._metadata_files = _metadata_files(folder)
+        self._tensors: dict[str, Tiled] = {}
 
-    def key_path(self, name: str, saved: Any, is_tensor: bool) -> tuple[Any, ...] | None:
+    def key_path(self, name: str, saved: Any, is_tensor: bool) -> KeyPath | None:
         """Where an entry lay in the state dict; None to leave it out.
 
         The saved path tells the wrapper `model` from a name that starts with "model.".
@@ -95,91 +108,130 @@ class Distributed(Layout):
         return tuple(members(saved) or (name,))
 
     def read_shard(self, index: int) -> Shard:
-        chunks: dict[int, tuple[str, list[_Chunk]]] = {}
-        shard = self._choose(chunks)
-        places = {chunk.place: name for name, own in chunks.values() for chunk in own}
-        found, files = self._read_all(places)
-        tensors = {
-            key: self._assemble(*chunks[id(outline)], outline, found)
-            if id(outline) in chunks
-            else outline
-            for key, outline in shard.tensors.items()
+        """Of the entries that are no tensors, reads only those at the top level."""
+        values, files = self._read_values(lambda path: len(path) == 1)
+        source = self.folder.file(self._metadata_files[0])
+        records = [record for file in files for record in file.records]
+        chosen: dict[str, _Described] = {}
+
+        def describe(tensor: Deferred, name: str) -> Tiled:
+            if not isinstance(tensor, _Chunked):
+                return tensor.resolve(name)
+            _, whole, chunks = chosen[name] = self._find_chunks(tensor.entry)
+            records.append(Record(source, 0, sum(chunk.location.nbytes for chunk in chunks), None))
+            return whole
+
+        payload = self._nest(values)
+        aside = {key: payload.pop(key) for key in self.set_aside if key in payload}
+        shard = select(TensorFile(source, payload, records), self.query.key, resolve=describe)
+        read, data_files = self._read_tensors(chosen)
+        tensors, others = {**shard.tensors, **read}, {**shard.others, **aside}
+        return Shard(tensors, [*data_files, *files], shard.key, others, shard.passed_over)
+
+    def shard_with_values(self, index: int) -> Shard:
+        shard = self.shard(index)
+        _, root, others = partition(self.name, self._tree, self.query.key, Flattener(self.name))
+        return replace(shard, others=others, roots=[root] if isinstance(root, dict) else ())
+
+    def tree(self, index: int) -> Any:
+        return self._tree
+
+    @cached_property
+    def _tree(self) -> dict[Any, Any]:
+        values, _ = self._read_values(lambda path: True)
+        return self._nest(values)
+
+    @cached_property
+    def _savers(self) -> dict[str, list[_Metadata]]:
+        """For each entry, the metadata of the ranks that saved it."""
+        savers: dict[str, list[_Metadata]] = {}
+        for metadata in self.folder.for_each(self._read_metadata, self._metadata_files):
+            for name in metadata.entries:
+                if type(name) is not str:
+                    raise self._invalid(name)
+                savers.setdefault(name, []).append(metadata)
+        return savers
+
+    @cached_property
+    def _paths(self) -> dict[str, KeyPath]:
+        paths = {}
+        for name, (first, *_) in self._savers.items():
+            path = self.key_path(name, first.paths.get(name), self._is_tensor(name))
+            if path is None:
+                continue
+            if len(path) > MAX_NESTING or not all(type(step) in (str, int) for step in path):
+                raise self._invalid(name)
+            paths[name] = path
+        return paths
+
+    def _is_tensor(self, name: str) -> bool:
+        return "chunks" in attributes(self._savers[name][0].entries[name])
+
+    def _nest(self, values: Mapping[str, Any]) -> dict[Any, Any]:
+        """The tree of all the tensors and of `values`."""
+        leaves = [
+            (path, values[name] if name in values else _Chunked(name, self._read_tensor))
+            for name, path in self._paths.items()
+            if name in values or self._is_tensor(name)
+        ]
+        return unflatten(f"{self.name}/{self._metadata_files[0]}", leaves)
+
+    def _read_values(
+        self, is_wanted: Callable[[KeyPath], bool]
+    ) -> tuple[dict[str, Any], list[TensorFile]]:
+        locations = {
+            name: self._location(name, self._savers[name][0].locations.get((name, None), {}))
+            for name, path in self._paths.items()
+            if is_wanted(path) and not self._is_tensor(name)
         }
-        return replace(shard, tensors=tensors, files=[*files, *shard.files])
+        found, files = self._read_all({location: name for name, location in locations.items()})
+        return {name: found[location] for name, location in locations.items()}, files
+
+    def _read_tensor(self, name: str) -> Tiled:
+        """Reads all under the same top-level key with it, since one by one is slow on a network."""
+        if name not in self._tensors:
+            branch = self._paths[name][:-1][:1]
+            near = [other for other, path in self._paths.items() if path[:-1][:1] == branch]
+            described = {each: self._find_chunks(each) for each in filter(self._is_tensor, near)}
+            self._tensors.update(self._read_tensors(described)[0])
+        return self._tensors[name]
+
+    def _read_tensors(
+        self, described: Mapping[str, _Described]
+    ) -> tuple[dict[str, Tiled], list[TensorFile]]:
+        locations = {chunk.location: entry for entry, _, own in described.values() for chunk in own}
+        found, files = self._read_all(locations)
+        return {name: self._assemble(*each, found) for name, each in described.items()}, files
 
     def _read_metadata(self, file: str) -> _Metadata:
         source = self.folder.file(file)
         metadata = attributes(Unpickler(source.name, read_whole(source, MAX_INDEX_BYTES)).load())
-        places = {}
-        for index, place in attributes(metadata.get("storage_data")).items():
+        locations = {}
+        for index, location in attributes(metadata.get("storage_data")).items():
             name, offset = attributes(index).get("fqn"), attributes(index).get("offset")
             if type(name) is str:
-                places[name, offset if is_shape(offset) else None] = attributes(place)
+                locations[name, offset if is_shape(offset) else None] = attributes(location)
         entries, paths = (metadata.get(key) for key in ("state_dict_metadata", "planner_data"))
-        return _Metadata(attributes(entries), attributes(paths), places)
+        return _Metadata(attributes(entries), attributes(paths), locations)
 
-    def _choose(self, chunks: dict[int, tuple[str, list[_Chunk]]]) -> Shard:
-        """Gives tensors without pieces, and puts each one's name and chunks in `chunks`."""
-        savers: dict[Any, list[_Metadata]] = {}
-        for metadata in self.folder.for_each(self._read_metadata, self._metadata_files):
-            for name in metadata.entries:
-                savers.setdefault(name, []).append(metadata)
-        source = self.folder.file(self._metadata_files[0])
-        records: list[Record] = []  # the data that the chosen tensors may stand for
-
-        def describe(name: str) -> Tiled:
-            outline, own = self._find_chunks(name, savers[name])
-            records.append(Record(source, 0, sum(chunk.place.nbytes for chunk in own), None))
-            chunks[id(outline)] = name, own
-            return outline
-
-        payload: dict[Any, Any] = {}
-        values: dict[str, tuple[Any, _Place]] = {}
-        for name, (first, *_) in savers.items():
-            if type(name) is not str:
-                raise self._invalid(name)
-            is_tensor = "chunks" in attributes(first.entries[name])
-            path = self.key_path(name, first.paths.get(name), is_tensor)
-            if path is None:
-                continue
-            if not all(type(step) in (str, int) for step in path):
-                raise self._invalid(name)
-            *steps, last = path
-            branch = payload
-            for step in steps:
-                branch = branch.setdefault(step, {})
-                if type(branch) is not dict:
-                    raise self._invalid(name)
-            if is_tensor:
-                branch[last] = _Chunked(partial(describe, name))
-            elif not steps:
-                branch[last] = None
-                values[name] = last, self._place(name, first.places.get((name, None), {}))
-        found, files = self._read_all({place: name for name, (_, place) in values.items()})
-        payload.update((key, found[place]) for key, place in values.values())
-        aside = {key: payload.pop(key) for key in self.set_aside if key in payload}
-        records += (record for file in files for record in file.records)
-        shard = select(TensorFile(source, payload, records), self.query.key)
-        return replace(shard, files=files, others={**shard.others, **aside}, roots=())
-
-    def _find_chunks(self, name: str, savers: list[_Metadata]) -> tuple[Joined, list[_Chunk]]:
+    def _find_chunks(self, name: str) -> _Described:
         """Of a chunk that several ranks stored, the first one's."""
-        outlines, chunks = set(), {}
-        for metadata in savers:
-            outline, boxes = self._outline(name, attributes(metadata.entries[name]))
-            outlines.add(outline)
+        described, chunks = set(), {}
+        for metadata in self._savers[name]:
+            whole, boxes = self._describe(name, attributes(metadata.entries[name]))
+            described.add(whole)
             for origin, shape in boxes:
                 if (origin, shape) not in chunks:
-                    place = self._place(name, metadata.places.get((name, origin), {}))
-                    chunks[origin, shape] = _Chunk(origin, shape, place)
-        if len(outlines) > 1:
+                    location = self._location(name, metadata.locations.get((name, origin), {}))
+                    chunks[origin, shape] = _Chunk(origin, shape, location)
+        if len(described) > 1:
             raise CheckpointError(
                 f"{self.name}: the ranks' metadata disagree on the shape or dtype of {name!r}. "
                 "The files may be from different checkpoints."
             )
-        return outlines.pop(), list(chunks.values())
+        return _Described(name, described.pop(), list(chunks.values()))
 
-    def _outline(
+    def _describe(
         self, name: str, entry: dict[str, Any]
     ) -> tuple[Joined, list[tuple[Shape, Shape]]]:
         properties = getattr(entry.get("properties"), "state", None)
@@ -201,56 +253,60 @@ class Distributed(Layout):
         return Joined(dtype, shape, check_size(self.name, shape, dtype), ()), boxes
 
     def _assemble(
-        self, name: str, chunks: list[_Chunk], outline: Tiled, found: dict[_Place, Any]
+        self, name: str, whole: Tiled, chunks: list[_Chunk], found: dict[_Location, Any]
     ) -> Tiled:
         pieces = []
-        for origin, shape, place in chunks:
-            view = found[place]
-            if type(view) is not Stored or (view.dtype, view.shape) != (outline.dtype, shape):
+        for origin, shape, location in chunks:
+            view = found[location]
+            if type(view) is not Stored or (view.dtype, view.shape) != (whole.dtype, shape):
                 raise damaged(self.name, f"a chunk of {name!r} is not what {METADATA} describes")
             pieces.append(Piece(origin, view))
-        if not (tiles(pieces, outline.shape) if outline.nbytes else not pieces):
+        if not (tiles(pieces, whole.shape) if whole.nbytes else not pieces):
             raise damaged(self.name, f"the chunks of {name!r} overlap, or leave a part missing")
-        return join(outline, outline.shape, pieces)
+        return join(whole, whole.shape, pieces)
 
-    def _place(self, name: str, place: dict[str, Any]) -> _Place:
-        file, offset, nbytes = (place.get(key, -1) for key in ("relative_path", "offset", "length"))
+    def _location(self, name: str, location: dict[str, Any]) -> _Location:
+        file, offset, nbytes = (
+            location.get(key, -1) for key in ("relative_path", "offset", "length")
+        )
         if type(file) is not str or not is_shape((offset, nbytes)) or "/" in file or "\0" in file:
             raise self._invalid(name)
-        if place.get("transform_descriptors"):
+        if location.get("transform_descriptors"):
             raise self._unsupported("compression")
-        return _Place(file, offset, nbytes)
+        return _Location(file, offset, nbytes)
 
-    def _read_all(self, names: dict[_Place, str]) -> tuple[dict[_Place, Any], list[TensorFile]]:
-        """The payload at each place, and the files that hold them."""
-        by_file: dict[str, list[_Place]] = {}
-        for place in sorted(names):
-            by_file.setdefault(place.file, []).append(place)
+    def _read_all(
+        self, names: dict[_Location, str]
+    ) -> tuple[dict[_Location, Any], list[TensorFile]]:
+        """The payload at each location, and the files that hold them."""
+        by_file: dict[str, list[_Location]] = {}
+        for location in sorted(names):
+            by_file.setdefault(location.file, []).append(location)
         found = {}
 
         def read_file(file: str) -> TensorFile:
             records: list[Record] = []
             with Reader(self.folder.file(file)) as reader:
-                for place in by_file[file]:
-                    if place.offset + place.nbytes > reader.source.nbytes:
+                for location in by_file[file]:
+                    if location.offset + location.nbytes > reader.source.nbytes:
                         raise cut_off(
-                            reader.source.name, f"it ends before the data of {names[place]!r}"
+                            reader.source.name, f"it ends before the data of {names[location]!r}"
                         )
                 reader.expect([edge for p in by_file[file] for edge in _ends(p)], END_BYTES)
-                for place in by_file[file]:
-                    archive = self._read_archive(reader, names[place], place)
-                    found[place] = archive.payload
+                for location in by_file[file]:
+                    archive = self._read_archive(reader, names[location], location)
+                    found[location] = archive.payload
                     records += archive.records
             return TensorFile(reader.source, None, records)
 
         return found, self.folder.for_each(read_file, by_file)
 
-    def _read_archive(self, reader: Reader, name: str, place: _Place) -> TensorFile:
-        if not torch_zip.recognises(reader.read_at(place.offset, 4)):
+    def _read_archive(self, reader: Reader, name: str, location: _Location) -> TensorFile:
+        if not torch_zip.recognises(reader.read_at(location.offset, 4)):
             if safetensors.recognises(reader.read_at(0, 16)):
                 raise self._unsupported("the safetensors serialization format")
             raise damaged(reader.source.name, f"the data of {name!r} is not a torch archive")
-        return torch_zip.read_embedded(reader, place.offset, place.nbytes)
+        return torch_zip.read_embedded(reader, location.offset, location.nbytes)
 
     def _invalid(self, name: object) -> CheckpointError:
         described = repr(name) if type(name) is str else "a tensor"
@@ -265,8 +321,8 @@ class Distributed(Layout):
         )
 
 
-def _ends(place: _Place) -> tuple[int, int]:
-    return place.offset, place.offset + max(place.nbytes - END_BYTES, 0)
+def _ends(location: _Location) -> tuple[int, int]:
+    return location.offset, location.offset + max(location.nbytes - END_BYTES, 0)
 
 
 def tiles(pieces: Sequence[Piece], shape: Shape) -> bool:

@@ -75,7 +75,7 @@ class Fsdp(Layout):
                 if len({(t.shape, *(v.record.crc for v in views_of(t))) for t in held}) > 1:
                     differing.append(name)
         self._check_replicas(differing, ranks)
-        return replace(shards[0][0], tensors=tensors, files=files)
+        return replace(shards[0][0], tensors=tensors, files=files, payload=None)
 
     def rule_table(self) -> RuleTable:
         return splits.rules(self)

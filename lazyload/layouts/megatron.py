@@ -11,8 +11,9 @@ from typing import Any, Mapping
 from lazyload.core.manifest import Tiled
 from lazyload.errors import CheckpointError
 from lazyload.formats.opaque import attributes
-from lazyload.formats.payload import Shard, as_mapping, select
+from lazyload.formats.payload import Shard, select
 from lazyload.formats.tensor_file import TensorFile
+from lazyload.formats.tree import as_mapping
 from lazyload.layouts.base import (
     GLM_LINEAR,
     GLU,

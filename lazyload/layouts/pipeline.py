@@ -13,7 +13,8 @@ from lazyload.core.manifest import Source
 from lazyload.core.text import listing
 from lazyload.errors import CheckpointError
 from lazyload.formats.opaque import attributes
-from lazyload.formats.payload import Shard, as_mapping, select
+from lazyload.formats.payload import Shard, select
+from lazyload.formats.tree import as_mapping
 from lazyload.layouts import deepspeed, megatron, neox_settings
 from lazyload.layouts.base import (
     GLM_LINEAR,

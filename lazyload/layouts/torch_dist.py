@@ -10,8 +10,9 @@ from lazyload.core.manifest import Piece, Tiled
 from lazyload.core.views import concatenate, join, pieces_of, strides_of, unless_contiguous
 from lazyload.errors import CheckpointError, damaged
 from lazyload.formats.opaque import attributes, members
-from lazyload.formats.payload import Shard, as_mapping
+from lazyload.formats.payload import Shard
 from lazyload.formats.side_files import read_json, read_yaml
+from lazyload.formats.tree import as_mapping
 from lazyload.layouts import dcp, megatron
 from lazyload.layouts.base import Layout, Query, positive
 from lazyload.rules import Replicate, RuleTable
@@ -72,6 +73,13 @@ class TorchDist(dcp.Distributed):
                     raise damaged(self.name, f"it holds {name!r} twice")
                 tensors[name] = tensor
         return replace(shard, tensors=_layer_by_layer(tensors))
+
+    def shard_with_values(self, index: int) -> Shard:
+        return self.shard(index)
+
+    def tree(self, index: int) -> Any:
+        """The weights under the model's own names, beside the state that is not sharded."""
+        return self.shard(index).tree
 
     def rule_table(self) -> RuleTable:
         args = self._args(self.probe)

@@ -13,8 +13,9 @@ from lazyload.core.manifest import Shape, Stored, Tiled
 from lazyload.core.views import concatenate, narrow, pieces_of, unflatten
 from lazyload.errors import CheckpointError, damaged
 from lazyload.formats.opaque import attributes, members
-from lazyload.formats.payload import Shard, as_mapping, choose
+from lazyload.formats.payload import Shard, choose
 from lazyload.formats.tensor_file import TensorFile
+from lazyload.formats.tree import as_mapping
 from lazyload.formats.unpickler import check_size, is_shape
 from lazyload.layouts.base import Layout, NoWeights, Query, count_ranks
 from lazyload.storage.base import Folder

@@ -94,7 +94,8 @@ class Catalog:
     def extra_states(self, rank: int, target: Target) -> dict[str, Any]:
         """What get_extra_state gave, as unpickled. Nothing tells how to reshard it."""
         layout = self.layout
-        roots = layout.shard(rank).roots if self.degree(target) == layout.world_size else ()
+        is_saved = self.degree(target) == layout.world_size
+        roots = layout.shard_with_values(rank).roots if is_saved else ()
         found = {k: v for root in roots for k, v in root.items() if _is_extra_state(k)}
         return {new: found[name] for new, name in self.selection.choose(self.name, found).items()}
 
