@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, OrderedDict, defaultdict, deque
-from typing import Any, Callable
+from typing import Any, Callable, Mapping
 
 import numpy
 import torch
@@ -25,17 +25,24 @@ class NotPlainData(CheckpointError):
     """A value can be rebuilt only by running the code that the file names."""
 
 
-def rebuild(source: str, tree: Any, make_tensor: MakeTensor, name: str = "") -> Any:
+def rebuild(
+    source: str,
+    tree: Any,
+    make_tensor: MakeTensor,
+    name: str = "",
+    functions: Mapping[str, Callable[..., Any]] | None = None,
+) -> Any:
     """Each tensor becomes `make_tensor(its flat name, it)`. `name` is that of `tree` itself.
 
-    What the file holds once under several names is built once, under the first.
+    What the file holds once under several names is built once, under the first. `functions` has the
+    caller's own, by flat name. Each stands for a saved function that is called the same.
     """
-    return _Builder(source, make_tensor).build(tree, name)
+    return _Builder(source, make_tensor, functions or {}).build(tree, name)
 
 
 class _Builder:
-    def __init__(self, source: str, make_tensor: MakeTensor) -> None:
-        self._source, self._make_tensor = source, make_tensor
+    def __init__(self, source: str, make_tensor: MakeTensor, functions: Mapping[str, Any]) -> None:
+        self._source, self._make_tensor, self._functions = source, make_tensor, functions
         self._built: dict[int, Any] = {}
         self._open: set[int] = set()
         self._items_left = MAX_INDEX_BYTES  # many objects can copy one shared text or list
@@ -71,6 +78,8 @@ class _Builder:
             return self._make(type(value), [self._items(value, name)], name)
         if type(value) is bytearray:
             return value
+        if name in self._functions and _is_called(value, self._functions[name].__name__):
+            return self._functions[name]
         if isinstance(value, Opaque):
             return self._object(value, name)
         raise self._refusal(name, f"is {getattr(value, 'label', 'a storage')}")
@@ -133,8 +142,15 @@ class _Builder:
         return NotPlainData(
             f"{self._source}: {repr(name) if name else 'its payload'} {fault}, which is not plain "
             "data, and lazyload runs no code from a file. If you trust the file, read that value "
-            "with weights_only=False."
+            "with torch.load(weights_only=False)."
         )
+
+
+def _is_called(function: Any, name: str) -> bool:
+    """A bound method is pickled as its owner and its name."""
+    if isinstance(function, Opaque):
+        return function.arguments[1:] == (name,)
+    return bool(getattr(function, "label", "").endswith(f".{name}"))
 
 
 _CONSTRUCTORS: dict[str, Callable[..., Any]] = {
