@@ -9,15 +9,16 @@ import numpy
 import torch
 
 from lazyload.core.dtypes import DType
+from lazyload.core.expression import Expression
 from lazyload.core.limits import MAX_INDEX_BYTES, MAX_NESTING
-from lazyload.core.manifest import BYTESWAP, Inline, Tiled
+from lazyload.core.manifest import BYTESWAP, Inline
 from lazyload.errors import CheckpointError, damaged, past_limit
 from lazyload.formats.arrays import as_tensor, is_array
 from lazyload.formats.opaque import Opaque, members, plain
 from lazyload.formats.tensor_file import Deferred
 from lazyload.formats.tree import SCALARS, is_tensor, key_text
 
-MakeTensor = Callable[[str, Tiled], Any]
+MakeTensor = Callable[[str, Expression], Any]
 _FACTORIES = {f"builtins.{kind.__name__}": kind for kind in (dict, list, set, int, float)}
 
 
