@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from lazyload.core.dtypes import DType
+from lazyload.core.expression import Joined
 from lazyload.core.limits import MAX_NESTING
 from lazyload.core.manifest import Stored
 from lazyload.formats.tensor_file import Deferred
@@ -108,7 +109,7 @@ class _Simplifier:
         return result
 
     def _compound(self, value: Any) -> Any:
-        if isinstance(value, Stored):
+        if isinstance(value, (Stored, Joined)):
             return f"<tensor {value.dtype} {list(value.shape)}>"
         if isinstance(value, Deferred):
             return "<tensor>"
