@@ -106,6 +106,7 @@ torch._foreach_add_([{x}], 1)
 nn.init.constant_({x}, 2)
 nn.functional.relu({x}, inplace=True)
 """
+# Eager torch crashes at a hook on a view with a stale grad_fn, unless that is read first.
 AUTOGRAD = """
 {x}.requires_grad_()
 {x}.requires_grad = False
@@ -116,7 +117,7 @@ AUTOGRAD = """
 {v} = {p} * {x}[0]
 {v} = {x} * {y}
 {v} = Double.apply({x})
-{x}.register_hook(lambda gradient: gradient * 2)
+{x}.grad_fn; {x}.register_hook(lambda gradient: gradient * 2)
 {x}.sum().backward(retain_graph=True)
 ({x} * {p}).sum().backward()
 """
