@@ -28,7 +28,7 @@ MAX_BATCH_WORDS = 6 * 16_384
 _FLOAT_TYPES = {
     DTYPES[n]: code for code, n in enumerate(("float16", "bfloat16", "float32", "float64"), 1)
 }
-_COMPLEX_TYPE = 5  # `Type` in csrc/kernels.hpp
+_COMPLEX_TYPE = 5  # `Type` in csrc/kernels/kernels.hpp
 
 
 def pack(words: Iterable[int]) -> bytes:
