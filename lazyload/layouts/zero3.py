@@ -14,8 +14,9 @@ from lazyload.core.manifest import Shape, Stored
 from lazyload.core.slicing import concatenate, narrow
 from lazyload.errors import CheckpointError, damaged
 from lazyload.formats.opaque import attributes, members
-from lazyload.formats.payload import Shard, as_mapping, choose
+from lazyload.formats.payload import Shard, choose
 from lazyload.formats.tensor_file import TensorFile
+from lazyload.formats.tree import as_mapping
 from lazyload.formats.unpickler import check_size, is_shape
 from lazyload.layouts.base import Layout, NoWeights, Query, count_ranks
 from lazyload.storage.base import Folder

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any, Iterable, Sequence
 
 import torch
 
 from lazyload.errors import UsageError
+from lazyload.runtime import torch_private
 
 # DeepSpeed's zero.Init and accelerate replace torch.empty with one that picks another dtype or
 # device, and the engine writes to the pointer as it is.
@@ -65,6 +67,14 @@ def storage_of(tensor: torch.Tensor) -> Any:
     return tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else tensor.storage()
 
 
+def storage_id(tensor: torch.Tensor) -> int:
+    """The same for a tensor and its views. One without a storage has an id of its own."""
+    if not is_wrapper(tensor):
+        with suppress(RuntimeError):  # it is sparse, or a meta tensor of an old torch
+            return int(torch_private.storage_handle(storage_of(tensor)))
+    return id(tensor)
+
+
 def is_backed(tensor: torch.Tensor) -> bool:
     if not tensor.numel():
         return True
@@ -74,13 +84,6 @@ def is_backed(tensor: torch.Tensor) -> bool:
         return bool(storage.data_ptr() and storage.nbytes() >= needed_bytes)
     except RuntimeError:  # what torch.func wraps has no storage
         return False
-
-
-def is_expanded(tensor: torch.Tensor) -> bool:
-    """Whether it has less memory than elements."""
-    if tensor.is_contiguous():
-        return False
-    return any(n > 1 and stride == 0 for n, stride in zip(tensor.shape, tensor.stride()))
 
 
 def may_overlap(shape: Sequence[int], strides: Sequence[int]) -> bool:

@@ -11,7 +11,7 @@ from typing import Iterable, NamedTuple
 from urllib.parse import quote, unquote
 
 from lazyload.core.manifest import Source
-from lazyload.core.text import log, printable
+from lazyload.core.text import log
 from lazyload.errors import Denied, Missing, RemoteError, UsageError
 from lazyload.storage import http
 from lazyload.storage.client import FileClient, follow
@@ -45,7 +45,7 @@ class HubStorage(RemoteStorage):
         require_extra("hub", root)
         from huggingface_hub import HfApi
 
-        self._repository, self._revision = match[2], unquote(match[3] or "main")
+        self.repository, self._revision = match[2], unquote(match[3] or "main")
         self._api = HfApi(os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
         super().__init__(url, f"{root}{match[4] or ''}".rstrip("/"), root)
 
@@ -53,7 +53,7 @@ class HubStorage(RemoteStorage):
         """Asked with a Range, the hub may sign a URL for that range alone."""
         from huggingface_hub.utils import build_hf_headers
 
-        folder = f"{self._api.endpoint}/{self._repository}/resolve/{self._commit.hash}"
+        folder = f"{self._api.endpoint}/{self.repository}/resolve/{self._commit.hash}"
         headers = build_hf_headers(library_name="lazyload")
         plain = route_to(f"{folder}/{quote(self.inner(path))}")
         route = Route(plain.url, (*plain.headers, *map(": ".join, headers.items())))
@@ -72,7 +72,7 @@ class HubStorage(RemoteStorage):
         cause = f"({reply.summary})"
         if reply.code == "GatedRepo":
             return Denied(
-                f"{name} is gated {cause}. Accept the terms on the page of {self._repository}. "
+                f"{name} is gated {cause}. Accept the terms on the page of {self.repository}. "
                 f"{self.access_advice}"
             )
         if reply.code == "RevisionNotFound":
@@ -101,10 +101,15 @@ class HubStorage(RemoteStorage):
         name, commit = self.inner(path), self._commit
         if name not in commit.files:
             raise Missing(f"{path} does not exist in {commit.origin}. Check the URL.")
-        cached = try_to_load_from_cache(self._repository, name, revision=commit.hash)
+        cached = try_to_load_from_cache(self.repository, name, revision=commit.hash)
         if isinstance(cached, str):
             return replace(LOCAL.stat(cached), name=str(path))
         return super().stat(path)
+
+    def download(self, path: str) -> str:
+        """Puts a file into the local cache, and returns its path there."""
+        name, commit = self.inner(path), self._commit.hash
+        return str(self._api.hf_hub_download(self.repository, name, revision=commit))
 
     def commit_hash(self) -> str:
         return self._commit.hash
@@ -128,7 +133,7 @@ class HubStorage(RemoteStorage):
                 raise
             log.warning(
                 "%s Using the files that the local cache has of commit %s.",
-                printable(str(error)),
+                error,
                 cached.hash,
             )
             return cached
@@ -142,7 +147,7 @@ class HubStorage(RemoteStorage):
     def _current_commit(self) -> _Commit:
         ask = partial(
             self._api.model_info,
-            self._repository,
+            self.repository,
             revision=self._revision,
             timeout=http.STALL_SECONDS,
         )
@@ -159,7 +164,7 @@ class HubStorage(RemoteStorage):
 
         try:
             found = snapshot_download(
-                self._repository, revision=self._revision, local_files_only=True, allow_patterns=[]
+                self.repository, revision=self._revision, local_files_only=True, allow_patterns=[]
             )
         except (OSError, ValueError):
             return None

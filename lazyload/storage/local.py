@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 import stat
 from contextlib import contextmanager, suppress
+from pathlib import PurePath
 from typing import Iterable, Iterator, Sequence
 
+from lazyload.core.collector import with_collector
 from lazyload.core.extension import native
 from lazyload.core.limits import KIB
 from lazyload.core.manifest import Extent, Source
@@ -52,6 +54,13 @@ class LocalStorage(Storage):
     def absolute(self, path: str) -> str:
         return os.path.abspath(os.path.expanduser(path))
 
+    def resolve(self, path: str) -> PurePath:
+        """Where a path leads, with every link followed."""
+        return PurePath(os.path.realpath(path))
+
+    def is_readable(self, path: str) -> bool:
+        return os.access(path, os.R_OK)
+
 
 LOCAL = LocalStorage()
 
@@ -76,6 +85,10 @@ class _LocalFile(OpenFile):
 
     def read_each(self, offsets: Sequence[int], nbytes: int) -> list[bytes]:
         self.expect(offsets, nbytes)
+        return self._pread_each(offsets, nbytes)
+
+    @with_collector
+    def _pread_each(self, offsets: Sequence[int], nbytes: int) -> list[bytes]:
         fd = self._fd
         with _reading(self._path):
             return [os.pread(fd, nbytes, offset) for offset in offsets]
