@@ -46,8 +46,7 @@ def open_transaction(
             yield transaction
         except (OSError, CheckpointError):
             # Without locks, the first of a job's processes to finish clears the others' files away.
-            exist = all((destination.folder / name).exists() for name in destination.names)
-            if work.has_locks or not exist or transaction.pending():
+            if work.has_locks or job is None or not transaction.is_committed():
                 raise
 
 
@@ -80,12 +79,6 @@ class Transaction:
             self._replaceable = set(map(file_state, earlier))
             self._check_space()
 
-    def _is_finished(self, name: str) -> bool:
-        return self._is_waiting(name) or self._is_placed(name)  # a commit moves it this way
-
-    def _is_placed(self, name: str) -> bool:
-        return self._is_resumed and self._is_ours(name, self.destination.folder / name)
-
     def pending(self) -> list[str]:
         return [name for name in self._waiting if not self._is_finished(name)]
 
@@ -112,7 +105,7 @@ class Transaction:
         """Old weights go first and new ones come last, so none loads with the wrong config."""
         destination, folder = self.destination, self.destination.folder
         with self.work.mutex():
-            names = sorted(destination.side_files, key=_is_weights)  # such as an adapter
+            names = sorted(destination.side_files, key=_is_weights)  # an adapter after its config
             moves = {name: self._copy(destination.side_files[name]) for name in names}
             moves.update((n, path) for n, path in self._waiting.items() if self._is_waiting(n))
             moves.update((n, self._copy(content)) for n, content in destination.indexes.items())
@@ -133,6 +126,16 @@ class Transaction:
                 os.replace(path, folder / name)
             for parent in {folder, *((folder / name).parent for name in moves)}:
                 _sync_folder(parent)
+
+    def is_committed(self) -> bool:
+        exist = all((self.destination.folder / name).exists() for name in self.destination.names)
+        return exist and all(map(self._is_placed, self._waiting))
+
+    def _is_finished(self, name: str) -> bool:
+        return self._is_waiting(name) or self._is_placed(name)  # in the order that it moves
+
+    def _is_placed(self, name: str) -> bool:
+        return self._is_resumed and self._is_ours(name, self.destination.folder / name)
 
     def _is_waiting(self, name: str) -> bool:
         return self._is_ours(name, self._waiting[name])

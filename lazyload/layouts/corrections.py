@@ -1,4 +1,4 @@
-"""What a conversion changes in the config files that travel with it."""
+"""What a conversion changes in the config files that it copies."""
 
 from __future__ import annotations
 

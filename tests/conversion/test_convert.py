@@ -13,6 +13,7 @@ from ranks import free_port
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from support import (
+    ROOT,
     assert_same,
     flip_byte_of,
     glm_quantized,
@@ -252,6 +253,23 @@ def test_resuming_keeps_finished_files(source, out, monkeypatch):
     assert len(kept) == 2
     assert kept < states(lazyload.convert(source, out))
     assert_same(load(out, world_size=1), whole_glm())
+
+
+def test_what_the_first_releases_left_unfinished_resumes(tmp_path, out):
+    """They put each file in place as soon as it was whole, unless it replaced another."""
+    source = shutil.copytree(ROOT / "tests" / "format-1" / "pt", tmp_path / "in")
+    for path in source.rglob("*.pt"):
+        os.utime(path, (0, 0))
+    paths = lazyload.convert(source, out, world_size=4)
+    assert b"57527e89db58bef72af008dd7c468023" in paths[0].read_bytes()  # their fingerprint of it
+    whole, kept, work = files_in(out), states(paths[:2]), out / ".lazyload-unfinished"
+    work.mkdir()
+    for path, name in zip(paths[1:], ("1.done", "2.c0ffee.part", "small.c0ffee")):
+        path.rename(work / name)
+    for name in ("2.lock", "commit.lock", "job.c0ffee.claim"):
+        (work / name).touch()
+    assert kept < states(lazyload.convert(source, out, world_size=4))
+    assert files_in(out) == whole
 
 
 def test_files_of_an_earlier_source_are_not_kept(source, out, monkeypatch):

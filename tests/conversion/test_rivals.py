@@ -186,10 +186,31 @@ def test_ties_hold_across_parts(tmp_path):
     assert torch.equal(loaded["head"], table)
 
 
-def work_in_job(rank, has_locks, source, destinations, barrier, answers):
-    def no_locks(*_):
-        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+def no_locks(*_):
+    raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
 
+
+@pytest.mark.parametrize("processes", ["1", "2"])
+def test_without_locks_a_failed_commit_is_still_an_error(tmp_path, monkeypatch, processes):
+    old, new = (save_glm(tmp_path / str(n), whole_glm(seed=n), 2, config={"x": 1}) for n in (0, 1))
+    lazyload.convert(old, tmp_path / "out")
+    sync = os.fsync
+
+    def failing(fd):
+        if os.readlink(f"/proc/self/fd/{fd}").endswith(".copy"):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        sync(fd)
+
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", processes)
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    monkeypatch.setattr(os, "fsync", failing)
+    with refused("No space left"):
+        lazyload.convert(new, tmp_path / "out", force=True)
+    assert_same(load(tmp_path / "out", world_size=1), whole_glm(seed=0))
+
+
+def work_in_job(rank, has_locks, source, destinations, barrier, answers):
     if not has_locks:
         fcntl.flock = no_locks
     os.environ.update(RANK=str(rank), WORLD_SIZE="3")

@@ -44,7 +44,7 @@ def detect(folder: Folder, query: Query, plain_only: bool = False) -> Layout | N
             return open_index(folder, named, query)
         return _open(folder, FileSet([named]), query)
     layout = _open_usual(folder, query, plain_only=True)
-    if layout and layout.conversion:  # an earlier `convert` carried the config over as it was
+    if layout and layout.conversion:  # an earlier `convert` copied the config as it was
         return layout
     raise CheckpointError(
         f"{folder.path}: {HF_CONFIG} gives {NAMED_WEIGHTS} as {named!r:.200}, and that folder "

@@ -1,6 +1,6 @@
 """How the models of transformers are split: by heads, and by the MLP's inner width.
 
-Names settle that for separate projections. The order inside a fused one is known only from the
+Names decide that for separate projections. The order inside a fused one is known only from the
 model's type, since all orders have the same shape.
 """
 
