@@ -118,10 +118,10 @@ def restore_ties(
     restored = dict(tensors)
     for name, first in ties.items():
         a, b = tensors.get(name), tensors.get(first)
-        if a and b and _outline(a) == _outline(b):
+        if a and b and _fingerprint(a) == _fingerprint(b):
             restored[name] = b
     return restored
 
 
-def _outline(tensor: Expression) -> object:
+def _fingerprint(tensor: Expression) -> object:
     return tensor.dtype, tensor.shape, [view.record.crc for view in views_of(tensor)]

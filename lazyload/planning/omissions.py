@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 
-from lazyload.core.text import listing, log, name_tensors, printable
+from lazyload.core.text import listing, log, name_tensors
 from lazyload.core.training_state import mentions_training_state
 from lazyload.layouts.base import Layout
 from lazyload.layouts.huggingface.files import ADAPTER
@@ -16,7 +16,7 @@ _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def log_omissions(catalog: Catalog, target: Target, records_rules: bool = False) -> None:
-    layout, source = catalog.layout, printable(catalog.name)
+    layout, source = catalog.layout, catalog.name
     if target.world_size not in (None, layout.lone_degree) and (layout.lone_degree or 1) > 1:
         log.warning(
             "%s is one rank of %d, and is loaded alone. To use them all, pass its folder.",
@@ -48,7 +48,7 @@ def log_omissions(catalog: Catalog, target: Target, records_rules: bool = False)
 
 def log_notes(layout: Layout) -> None:
     for note in layout.notes:
-        log.warning("%s: %s", printable(layout.name), printable(note))
+        log.warning("%s: %s", layout.name, note)
 
 
 def _log_passed_over(layout: Layout) -> None:
@@ -58,7 +58,7 @@ def _log_passed_over(layout: Layout) -> None:
         log.log(
             logging.INFO if routine else logging.WARNING,
             "%s: took the weights from %s, and passed over the tensors under %s. Choose with key.",
-            printable(layout.name),
+            layout.name,
             repr(shard.key) if shard.key else "the payload",
             listing(f"{place} ({count})" for place, count in shard.passed_over.items()),
         )

@@ -22,6 +22,7 @@ VERSION = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
 _GLOBALS = {
     "CreationMeta": "torch:_C._autograd.CreationMeta",
     "DispatchKey": "torch:_C.DispatchKey",
+    "can_set_data": "torch:_has_compatible_shallow_copy_type",
     "count_dispatch_modes": "torch:_C._len_torch_dispatch_stack",
     "fix_weakref": "torch:Tensor._fix_weakref",
     "forbid_data_ptr": "torch:_C._set_throw_on_mutable_data_ptr",
@@ -30,6 +31,7 @@ _GLOBALS = {
     "make_subclass": "torch:Tensor._make_subclass",
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
     "no_subclass_functions": "torch:_C.DisableTorchFunctionSubclass",
+    "no_torch_function": "torch:_C._disabled_torch_function_impl",
     "parse_to": "torch:_C._nn._parse_to",
     "set_creation_meta": "torch:_C._autograd._set_creation_meta",
     "swap_tensor_impl": "torch:_C._swap_tensor_impl",
@@ -73,3 +75,107 @@ def _missing(name: str) -> UsageError:
         f"lazyload needs {name}, which torch {torch.__version__} does not have. Upgrade lazyload, "
         "or install an earlier torch."
     )
+
+
+# What follows is for filling a model.
+
+CAN_SET_DATA = "_has_compatible_shallow_copy_type"  # the operator that `tensor.data = ...` asks
+CHECKPOINT_WRAPPER = "_checkpoint_wrapped_module."  # in a module's name, but not in the state dict
+# The Python modules whose loading code leaves a state dict's names and values as they are. The
+# norms' deals with files from before torch 0.4, and with the counter that may be missing.
+KNOWN_LOADERS = (
+    "torch.nn.modules.module",
+    "torch.nn.modules.batchnorm",
+    "torch.nn.modules.instancenorm",
+    "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
+)
+_FSDP = ("torch.distributed.fsdp._fully_shard.", "torch.distributed._composable.fsdp.")
+
+fsdp_offloads = _attribute("FSDPParam", "offload_to_cpu")
+load_post_hooks = _attribute("Module", "_load_state_dict_post_hooks")
+local_shard = _attribute("DTensor", "_local_tensor")
+storage_handle = _attribute("Storage", "_cdata")
+version_of = _attribute("Tensor", "_version")
+_load_method = _attribute("Module", "_load_from_state_dict")
+_load_pre_hooks = _attribute("Module", "_load_state_dict_pre_hooks")
+
+
+def loaders_of(module: torch.nn.Module) -> list[Any]:
+    """The code that load_state_dict hands a module's part of the state dict to."""
+    return [*_load_pre_hooks(module).values(), _load_method(module)]
+
+
+def is_known_loader(hook: Any) -> bool:
+    return _origin(hook) in KNOWN_LOADERS or is_fsdp_hook(hook)
+
+
+def module_versions(state: Any) -> dict[str, Any]:
+    return getattr(state, "_metadata", {})  # an override of state_dict() may give a plain dict
+
+
+def set_module_versions(state: Any, versions: dict[str, Any]) -> None:
+    state._metadata = versions
+
+
+def swap_contents(tensor: Any, values: Any) -> None:
+    """As torch.utils.swap_tensors, but `tensor` keeps its attributes, hooks and weak references."""
+    other = values.detach().requires_grad_(tensor.requires_grad)
+    __getattr__("swap_tensor_impl")(tensor, other)
+    if type(tensor).__name__ == "DTensor":
+        tensor._local_tensor, tensor._spec = _attributes(other, "_local_tensor", "_spec")
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if hooks := _attribute("Tensor", name)(tensor):
+            setattr(tensor, name, hooks)  # registers them with the new contents
+
+
+def is_fsdp_hook(hook: Any) -> bool:
+    return _origin(hook).startswith(_FSDP)
+
+
+def fsdp_records(module: torch.nn.Module) -> dict[str, Any]:
+    """FSDP2's FSDPParam for each of a module's own parameters, by name.
+
+    Each leaves a hook on its module, so it is found even if a parent was given to fully_shard.
+    """
+    for base in type(module).__mro__:
+        if base.__name__ == "FSDPModule" and not is_fsdp_hook(base.reshard):  # type: ignore[attr-defined]
+            raise _missing(_FSDP[0][:-1])
+    hooks = filter(is_fsdp_hook, load_post_hooks(module).values())
+    records = [cell.cell_contents for hook in hooks for cell in hook.__closure__]
+    return {_attributes(record, "_module_info.param_name")[0]: record for record in records}
+
+
+def fsdp_has_run(record: Any) -> bool:
+    """The first forward pass fixes its dtypes, and those of the buffers that it gathers into."""
+    return bool(_attributes(record, "all_gather_outputs")[0]) or "orig_dtype" in vars(record)
+
+
+def fsdp_pads(record: Any) -> bool:
+    """Whether any rank's shard is shorter than the first rank's."""
+    padded, whole, mesh = _attributes(
+        record, "padded_sharded_param_size", "_orig_size", "mesh_info"
+    )
+    return bool(padded.numel() * getattr(mesh, "shard_mesh_size", 1) != whole.numel())
+
+
+def refresh_fsdp(records: list[Any]) -> None:
+    """Shows FSDP2 a parameter's new memory, as its own load hook does. It may pad or pin it.
+
+    A tie whose names were sharded one by one has several records. Each would pad a copy for
+    itself, and an optimizer would update only the last, so they all get the first one's.
+    """
+    for record in records:
+        holder, reset = _attributes(record, "_module_info", "reset_sharded_param")
+        (record._sharded_param_data,) = _attributes(records[0], "_sharded_param_data")
+        record.sharded_param = getattr(holder.module, holder.param_name)
+        reset()
+
+
+def _attributes(instance: Any, *names: str) -> list[Any]:
+    return [_attribute(type(instance).__name__, name)(instance) for name in names]
+
+
+def _origin(hook: Any) -> str:
+    """The Python module that it comes from. torch wraps a pre-hook in a class of its own."""
+    hook = getattr(hook, "hook", hook)
+    return getattr(getattr(hook, "func", hook), "__module__", None) or ""

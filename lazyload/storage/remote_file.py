@@ -6,6 +6,7 @@ import hashlib
 from bisect import bisect_right
 from typing import TYPE_CHECKING, Any, Sequence
 
+from lazyload.core.collector import with_collector
 from lazyload.core.extension import native
 from lazyload.core.limits import KIB
 from lazyload.errors import RemoteError
@@ -33,7 +34,9 @@ class RemoteFile:
         self.head = reply.body if reply.is_success else b""
         self.nbytes = len(self.head) if reply.file_bytes is None else reply.file_bytes
         is_html = reply.headers.get("content-type", "").startswith("text/html")
-        self.is_page = is_html and self.head.lstrip().startswith(b"<")
+        self.is_page = is_html and (reply.is_encoded or self.head.lstrip().startswith(b"<"))
+        if reply.is_encoded and not self.is_page:
+            raise self._compresses()
         is_endless = reply.status == 200 and reply.file_bytes is None and self.nbytes == HEAD_BYTES
         if is_endless and not self.is_page:
             raise self._ignores_ranges()
@@ -90,6 +93,7 @@ class RemoteFile:
             return [[max(self.nbytes - HEAD_BYTES, 0), self.nbytes]]
         return [[offset, max(end, offset + MIN_READ_BYTES)]]
 
+    @with_collector
     def _download(self, begin: int, end: int) -> bytes:
         return native.download(self.for_engine(), begin, end - begin, check_cancelled)
 
@@ -97,6 +101,8 @@ class RemoteFile:
         self, route: Sequence[Any], packed: Sequence[Any], earlier: Sequence[int]
     ) -> tuple[Route, float]:
         reply = Reply.unpack(packed)
+        if reply.is_encoded:
+            raise self._compresses()
         validator = reply.headers.get(self._validator_header, self._validator)
         is_other = validator != self._validator or reply.file_bytes not in (None, self.nbytes)
         if reply.status == 416 or (reply.is_success and is_other):
@@ -107,6 +113,12 @@ class RemoteFile:
         if reply.status == 200 and reply.body:
             raise self._ignores_ranges()
         return self._client.on_failure(Route(*route), reply, earlier)
+
+    def _compresses(self) -> RemoteError:
+        return RemoteError(
+            f"{self._name} can't be streamed: the server sends it compressed (Content-Encoding), "
+            "although plain bytes were asked for. Serve it uncompressed, or download it first."
+        )
 
     def _ignores_ranges(self) -> RemoteError:
         return RemoteError(
