@@ -69,7 +69,8 @@ def load_into(
             wanted = model_requests(match, place, target.dtype)
         with in_turn(rendezvous, opened, wanted.plan) as turn:
             afterwards.enter_context(_model_at_risk())
-            return fill_model(match, wanted, opened.module_versions, *turn)
+            versions = opened.module_versions if match.hooks.prefixes else {}
+            return fill_model(match, wanted, versions, *turn)
 
 
 @contextmanager

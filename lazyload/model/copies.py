@@ -23,7 +23,8 @@ from lazyload.runtime import torch_private
 from lazyload.runtime.dtensor import local_tensor
 from lazyload.runtime.memory import storage_id
 
-_DESCRIBE = {"size", "dim", "numel", "is_floating_point"} | {
+# The commonest calls that touch no values.
+_DESCRIBE = {"size", "dim", "numel", "is_floating_point", "_set_grad_enabled"} | {
     f"{name}.__get__" for name in ("shape", "ndim", "dtype", "device", "is_meta", "requires_grad")
 }
 # These move no version counter. Code that takes a tensor's memory is taken to write to it.
@@ -65,7 +66,8 @@ class BatchingReader(Reader):
         self._storages, self._requests, self._targets = set(), [], []
         try:
             if requests:
-                super().fill(requests, targets)
+                with torch_private.no_functions():  # `Copies` need not watch this
+                    super().fill(requests, targets)
         except Exception as error:
             self.failure = self.failure or error
             raise
@@ -89,13 +91,14 @@ class Copies(AssigningData):
         self,
         model: nn.Module,
         reader: BatchingReader,
-        done: set[tuple[int, int]],  # the ids of the target and source of copies already made
+        done: Iterable[tuple[torch.Tensor, torch.Tensor]],  # the target and source of past copies
         watched: Iterable[ModelTensor],
         blank: Iterable[ModelTensor],  # those of `watched` whose memory is uninitialised
     ) -> None:
         super().__init__()
         self.errors: list[Exception] = []  # of copies; load_state_dict keeps only their text
-        self._model, self._reader, self._done = model, reader, done
+        self._model, self._reader = model, reader
+        self._done = {(id(target), _mark(target)[0], id(source)) for target, source in done}
         self._before = {entry: _mark(entry.tensor) for entry in watched}
         self._blank = {self._before[entry][0]: entry for entry in blank}
         self._written: set[int] = set()
@@ -127,12 +130,13 @@ class Copies(AssigningData):
             return call()
         if (out := (kwargs or {}).get("out")) is not None:
             name += "_"  # it works in place, on the first of these leaves
-        leaves = torch_private.tree_leaves((out, args, kwargs))
+        is_copy = name == "copy_" and len(args) > 1 and isinstance(args[1], LazyTensor)
+        leaves = args[:1] if is_copy else torch_private.tree_leaves((out, args, kwargs))
         real = [t for t in leaves if isinstance(t, torch.Tensor) and not isinstance(t, LazyTensor)]
         if not real:
             return call()
         try:
-            if name == "copy_" and len(args) > 1 and isinstance(args[1], LazyTensor):
+            if is_copy:
                 return self._copy(call, args[0], args[1], sys._getframe(1))
             self._reader.flush()
             return self._operate(call, name, real)
@@ -143,7 +147,7 @@ class Copies(AssigningData):
 
     def _copy(self, call: Callable[[], Any], target: Any, source: Any, caller: FrameType) -> Any:
         storage, _ = _mark(target)
-        if (id(target), id(source)) in self._done and storage not in self._written:
+        if (id(target), storage, id(source)) in self._done and storage not in self._written:
             return target
         with self._reader.holding(storage):
             result = self._operate(call, "copy_", [target])

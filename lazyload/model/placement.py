@@ -38,11 +38,13 @@ class Placement(NamedTuple):
 
     def allocate(self, old: torch.Tensor) -> torch.Tensor:
         """In the old tensor's memory format, such as channels_last."""
-        with torch.inference_mode(old.is_inference()):
-            if is_dtensor(old):
-                return memory.empty_like(old, dtype=self.dtype, device=self.device)
-            strides = None if old.is_contiguous() else _dense_like(old).stride()
-            return memory.empty(old.shape, self.dtype, self.device, strides)
+        if old.is_inference() != torch.is_inference_mode_enabled():
+            with torch.inference_mode(old.is_inference()):  # or it could not be trained
+                return self.allocate(old)
+        if is_dtensor(old):
+            return memory.empty_like(old, dtype=self.dtype, device=self.device)
+        strides = None if old.is_contiguous() else _dense_like(old).stride()
+        return memory.empty(old.shape, self.dtype, self.device, strides)
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,8 @@ def model_requests(match: Match, device: torch.device | None, dtype: DType | Non
     """Changes nothing in the model."""
     # Asked only for meta tensors: it starts CUDA, which a model on the host may not want.
     default_device = lru_cache(maxsize=None)(devices.resolve_device)
-    placements, shapeless = {}, {}
+    placements: dict[ModelTensor, Placement] = {}
+    shapeless: dict[ModelTensor, Placement] = {}
     for entry in match.tensors:
         old, spec = entry.tensor, match.loaded.get(entry)
         is_meta = old.device.type == "meta"
@@ -104,7 +107,7 @@ def parts_of(
     `local` stands in for the tensor's own memory.
     """
     local = local_tensor(tensor) if local is None else local
-    local = local if memory.is_wrapper(local) else local.data
+    local = local if memory.is_wrapper(local) or local.is_meta else local.data
     if not is_dtensor(tensor):
         return [(None, local)]
     boxes = local_boxes(tensor)

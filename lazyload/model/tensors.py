@@ -92,24 +92,20 @@ class ModelTensors(NamedTuple):
     every: list[ModelTensor]  # non-persistent buffers too
 
 
-def check_model(model: nn.Module) -> None:
+def find_tensors(model: nn.Module) -> ModelTensors:
     if not isinstance(model, nn.Module):
         raise UsageError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    for module in model.modules():
-        if type(module).__name__ == "FullyShardedDataParallel":
-            raise UsageError(
-                "The model is wrapped in FullyShardedDataParallel, whose flat parameters only "
-                "collectives can fill. Call load_into before wrapping it, or shard it with "
-                "torch.distributed.fsdp.fully_shard, which load_into fills shard by shard."
-            )
-
-
-def find_tensors(model: nn.Module) -> ModelTensors:
-    check_model(model)
+    modules = dict(model.named_modules())
+    if any(type(module).__name__ == "FullyShardedDataParallel" for module in modules.values()):
+        raise UsageError(
+            "The model is wrapped in FullyShardedDataParallel, whose flat parameters only "
+            "collectives can fill. Call load_into before wrapping it, or shard it with "
+            "torch.distributed.fsdp.fully_shard, which load_into fills shard by shard."
+        )
     state = model.state_dict(keep_vars=True)  # first, since FSDP2 reshards for it
     found: dict[object, ModelTensor] = {}
     by_object: dict[int, ModelTensor] = {}
-    for prefix, module in model.named_modules():
+    for prefix, module in modules.items():
         records = torch_private.fsdp_records(module)
         for table in (torch_private.own_parameters(module), torch_private.own_buffers(module)):
             for key, tensor in table.items():
@@ -121,7 +117,7 @@ def find_tensors(model: nn.Module) -> ModelTensors:
                     if key in records:
                         entry.fsdp.append(records[key])
                     by_object[id(tensor)] = entry
-    for module in filter(framework.is_offloaded, model.modules()):
+    for module in filter(framework.is_offloaded, modules.values()):
         for tensor in (*module.parameters(), *module.buffers()):
             if tensor.is_meta:
                 by_object[id(tensor)].fault = OFFLOADED

@@ -36,17 +36,17 @@ def run_hooks(
         state = _state_for(match, lazies)
         state.update(extra_states)
         torch_private.set_module_versions(state, {**_versions_that_match(match), **versions})
-        done = {
-            (id(holder.get()), id(state[name]))
+        done = (
+            (holder.get(), state[name])
             for name, entry in match.named.items()
             if entry in match.loaded and entry not in match.hooked
             for holder in entry.holders
-        }
+        )
         copies = Copies(model, reader, done, watched, blank)
         is_inference = any(not e.fault and e.tensor.is_inference() for e in match.tensors)
         with torch.inference_mode() if is_inference else nullcontext(), copies.watching():
             missing, unexpected = _load(model, state, copies.errors)
-        del state  # or the block's end would search the process for who keeps its tensors
+        state = {}  # or the block's end would search the process for who keeps its tensors
         if reader.failure:
             raise reader.failure
         materialize_model(model)

@@ -30,6 +30,7 @@ _GLOBALS = {
     "is_view": "torch:Tensor._is_view",
     "make_subclass": "torch:Tensor._make_subclass",
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
+    "no_functions": "torch:_C.DisableTorchFunction",
     "no_subclass_functions": "torch:_C.DisableTorchFunctionSubclass",
     "no_torch_function": "torch:_C._disabled_torch_function_impl",
     "parse_to": "torch:_C._nn._parse_to",

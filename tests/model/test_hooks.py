@@ -329,6 +329,14 @@ def test_loading_code_sees_what_it_would_under_load_state_dict(tmp_path):
     assert [len(m._load_state_dict_post_hooks) for m in (model, model[4])] == [0, 1]
 
 
+@pytest.mark.parametrize("change", [nn.init.zeros_, lambda p: setattr(p, "data", p.data * 0)])
+def test_a_later_layer_that_a_hook_changes_is_loaded_after_it(tmp_path, change):
+    model, saved = (nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)) for _ in range(2))
+    model[0].register_load_state_dict_pre_hook(lambda *_: change(model[1].weight))
+    lazyload.load_into(model, save(saved.state_dict(), tmp_path / "a.pt"))
+    assert_same(model.state_dict(), saved.state_dict())
+
+
 def test_copies_to_one_memory_keep_their_order(tmp_path):
     def overlapping():
         model, memory = layers_with("root", 2), torch.zeros(12, 3)
