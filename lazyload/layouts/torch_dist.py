@@ -11,8 +11,9 @@ from lazyload.core.slicing import concatenate
 from lazyload.core.strides import restride, strides_of
 from lazyload.errors import CheckpointError, damaged
 from lazyload.formats.opaque import attributes, members
-from lazyload.formats.payload import Shard, as_mapping
+from lazyload.formats.payload import Shard
 from lazyload.formats.side_files import read_json, read_yaml
+from lazyload.formats.tree import as_mapping
 from lazyload.layouts import dcp, megatron
 from lazyload.layouts.base import Layout, Query, positive
 from lazyload.rules import Replicate, RuleTable
@@ -74,10 +75,19 @@ class TorchDist(dcp.Distributed):
                 tensors[name] = tensor
         return replace(shard, tensors=_layer_by_layer(tensors))
 
+    def shard_with_values(self, index: int) -> Shard:
+        return self.shard(index)
+
+    def tree(self, index: int) -> Any:
+        """The weights under the model's own names, beside the state that is not sharded."""
+        return self.shard(index).tree
+
     def rule_table(self) -> RuleTable:
         args = self._args(self.probe)
         degree = positive(args.get("tensor_model_parallel_size")) or 1
-        return megatron.rules(self.probe.tensors, args, VERSION, degree, Replicate())
+        return megatron.rules(
+            self.probe.tensors, args, VERSION, degree, Replicate(), is_merged=True
+        )
 
     def _with_common(self, shard: Shard) -> Shard:
         """What is not sharded has a file of its own, or in later releases an entry."""

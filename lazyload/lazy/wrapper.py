@@ -33,7 +33,10 @@ class Wrapper(torch.Tensor):
     owned: ClassVar[weakref.WeakValueDictionary[int, Wrapper]] = weakref.WeakValueDictionary()
 
     @staticmethod
-    def __new__(cls: Any, view: View, lineage: Lineage | None = None) -> Any:
+    def __new__(cls: Any, view: View, lineage: Lineage | None = None, **attributes: Any) -> Any:
+        if type(view) is not View:  # accelerate remakes a parameter by calling its type
+            requires_grad = attributes.get("requires_grad", lineage is not False)  # type: ignore[comparison-overlap]
+            return torch.nn.Parameter(view, requires_grad)  # type: ignore[arg-type]
         is_inference = torch.is_inference_mode_enabled()
         if lineage is None:
             lineage = Lineage(view, None if is_inference else object())
@@ -57,7 +60,7 @@ class Wrapper(torch.Tensor):
         buffer.tensors[id(tensor)] = buffer.reader.tensors[id(tensor)] = weakref.ref(tensor)
         return tensor
 
-    def __init__(self, view: View, lineage: Lineage | None = None) -> None:
+    def __init__(self, view: View, lineage: Lineage | None = None, **attributes: Any) -> None:
         pass
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -89,8 +92,22 @@ def as_view(parent: Wrapper, view: View, has_siblings: bool = False) -> Any:
             creation = "MULTI_OUTPUT_NODE"
     if base is None:
         base, parent._has_views = parent, True
-    tensor = type(parent)(view, Lineage(root, counter, base, creation))
-    return tensor.requires_grad_() if base.requires_grad else tensor
+    return type(parent)(view, Lineage(root, counter, base, creation))
+
+
+def inherit_requires_grad(values: Any) -> Any:
+    """For views that autograd did not see being made."""
+    for lazy in lazies_among(values):
+        if lazy._lineage.base is not None and lazy._lineage.base.requires_grad:
+            lazy.requires_grad_()
+    return values
+
+
+def as_other_dtype(parent: Wrapper, view: View) -> Any:
+    """Unlike other aliases, it is an inference tensor just if it is made in that mode."""
+    root, counter, _, _ = parent._lineage
+    counter = None if torch.is_inference_mode_enabled() else counter or object()
+    return type(parent)(view, Lineage(root, counter))
 
 
 def as_detached(parent: Wrapper, view: View, shares_counter: bool = True) -> Any:
