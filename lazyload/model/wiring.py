@@ -22,14 +22,19 @@ def wiring_faults(
     model: nn.Module, tensors: list[ModelTensor], converted: set[ModelTensor]
 ) -> Iterator[str]:
     """`converted` are those that get another device or dtype."""
-    tensors = [e for e in tensors if e in converted or e.adopted or e.fsdp or not e.is_writable]
+    tensors = [
+        entry
+        for entry in tensors
+        if not entry.fault
+        and (entry in converted or entry.adopted or entry.fsdp or not entry.is_writable)
+    ]
     if not tensors:
         return
     wrappers = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
     replicated = {id(parameter) for module in wrappers for parameter in module.parameters()}
     optimized = _optimized() if any(entry.adopted for entry in tensors) else set()
     for entry in tensors:
-        if not entry.fault and (fault := _fault(entry, entry in converted, replicated, optimized)):
+        if fault := _fault(entry, entry in converted, replicated, optimized):
             yield f"{entry.name}: {fault}"
 
 

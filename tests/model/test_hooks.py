@@ -62,10 +62,12 @@ def test_the_old_names_of_weight_norm(tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("dtype", [None, torch.float16])
-def test_a_lazy_module_gets_its_shape(tmp_path, dtype):
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_lazy_module_gets_its_shape(tmp_path, dtype, device):
     expected = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))
-    model = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d())
-    lazyload.load_into(model, save(expected.state_dict(), tmp_path / "a.pt"), dtype=dtype)
+    model = nn.Sequential(nn.LazyLinear(4, device=device), nn.LazyBatchNorm1d(device=device))
+    path = save(expected.state_dict(), tmp_path / "a.pt")
+    lazyload.load_into(model, path, dtype=dtype, device="cpu")
     assert_same(model.state_dict(), expected.to(dtype).state_dict())
 
 
