@@ -9,7 +9,7 @@ CSRC := $(wildcard csrc/*.?pp csrc/*/*.?pp)
 NATIVE := setup.py $(CSRC)
 CXX_FILES := $(CSRC) $(wildcard tests/engine/*.cpp tests/engine/standin/*.cpp fuzz/*.cpp)
 
-.PHONY: demo test test-old test-slow test-sat test-vllm gpu-test gpu lint benchmark fuzz minio
+.PHONY: demo test test-old test-slow test-sat test-vllm test-transformers4 test-scripts gpu-test gpu lint benchmark fuzz minio
 
 demo: .venv/.installed
 	.venv/bin/python -m benchmarks.job --ranks 2 --layers 1
@@ -29,6 +29,12 @@ test-sat: .venv-sat/.installed
 
 test-vllm: .venv-vllm/.installed
 	.venv-vllm/bin/python -m pytest -m vllm tests/integrations/test_vllm.py tests/test_released.py
+
+test-transformers4: .venv-transformers4/.installed minio
+	.venv-transformers4/bin/python -m pytest tests/integrations
+
+test-scripts: .venv-scripts/.installed
+	.venv-scripts/bin/python -m pytest -m scripts tests/integrations/test_scripts.py
 
 # Runs on the Python that already has a CUDA build of torch, and installs nothing.
 gpu-test:
@@ -93,6 +99,20 @@ minio:
 	.venv-sat/bin/pip install --quiet --no-build-isolation deepspeed==0.7.3
 	.venv-sat/bin/pip install --quiet SwissArmyTransformer==0.2.12 'transformers<4.30' 'datasets<3' 'numpy<2'
 	.venv-sat/bin/pip install --quiet --editable '.[test]'
+	touch $@
+
+# The oldest versions that from_pretrained serves.
+.venv-transformers4/.installed: pyproject.toml $(NATIVE)
+	$(PYTHON) -m venv .venv-transformers4
+	.venv-transformers4/bin/pip install --quiet torch==2.13.0
+	.venv-transformers4/bin/pip install --quiet 'transformers==4.57.*' diffusers==0.36.0 --editable '.[test]'
+	touch $@
+
+# timm needs torchvision, and so the build of torch that goes with it: about 6 GB.
+.venv-scripts/.installed: pyproject.toml $(NATIVE)
+	$(PYTHON) -m venv .venv-scripts
+	.venv-scripts/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1
+	.venv-scripts/bin/pip install --quiet sentence-transformers timm openai-whisper lightning --editable '.[test]'
 	touch $@
 
 # vLLM's published wheel, without the packages that only a GPU needs.
