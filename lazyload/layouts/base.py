@@ -23,7 +23,7 @@ from lazyload.layouts.corrections import HF_CONFIG, NEMO_CONFIG, correct
 from lazyload.rules import HeadSplit, Rule, RuleIndex, RuleTable, Split, Unsettled
 from lazyload.storage.base import Folder
 
-# These travel with a conversion even from the folder above the source.
+# A conversion copies these even from the folder above the source.
 CONFIG_FILES = (
     "adapter_config.json",
     "added_tokens.json",
@@ -73,6 +73,7 @@ class Query:
     # Settings are read from this shard, so that a rank need open no other's files.
     probe_shard: int = 0
     variant: str | None = None
+    may_be_empty: bool = False  # for those who want the tree, which need hold no tensors
     _files: dict[tuple[object, ...], TensorFile] = field(default_factory=dict, compare=False)
 
     def open(self, source: Source) -> TensorFile:
@@ -125,6 +126,14 @@ class Layout:
             self._shards[index] = self.read_shard(index)
         return self._shards[index]
 
+    def shard_with_values(self, index: int) -> Shard:
+        """With all the plain values in `others` and `roots`, which some families read only now."""
+        return self.shard(index)
+
+    def tree(self, index: int) -> Any:
+        """All that one rank saved, nested as it was: the weights, and what lay beside them."""
+        return self.shard(index).tree
+
     def all_shards(self) -> list[Shard]:
         return self.folder.for_each(self.shard, range(self.world_size))
 
@@ -136,15 +145,15 @@ class Layout:
         rule = self._rules.first_match(name)
         return rule(name) if callable(rule) else rule
 
-    def doubts(self) -> dict[str, list[str]]:
-        """Warnings about rules that nothing recorded settles, each with the names it concerns."""
+    def rule_warnings(self) -> dict[str, list[str]]:
+        """Warnings about rules that are only a guess, each with the names that it concerns."""
         return {}
 
     def is_linear(self, name: str) -> bool:
         return any(fnmatchcase(name, pattern) for pattern in self.linear)
 
     def read_weights(self, source: Source) -> Shard:
-        return select(self.query.open(source), self.query.key)
+        return select(self.query.open(source), self.query.key, self.query.may_be_empty)
 
     @cached_property
     def config_folders(self) -> list[Folder]:
@@ -163,10 +172,11 @@ class Layout:
             self._parsed_settings[name] = read_json(source) if source else {}
         return self._parsed_settings[name]
 
-    def config_files(self, world_size: int, dtype: DType | None) -> dict[str, Source | bytes]:
-        """The config files that go with the weights, corrected for what a conversion changes."""
-        found = {name: source for name in CONFIG_FILES if (source := self.config_file(name))}
-        return {name: correct(name, source, world_size, dtype) for name, source in found.items()}
+    def correct_configs(
+        self, files: Mapping[str, Source], world_size: int, dtype: DType | None
+    ) -> dict[str, Source | bytes]:
+        """The side files, with the configs among them corrected for a conversion's changes."""
+        return {name: correct(name, source, world_size, dtype) for name, source in files.items()}
 
     @cached_property
     def _rules(self) -> RuleIndex[Rule | Callable[[str], Rule | None]]:

@@ -6,14 +6,15 @@ import re
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Mapping
 
 from lazyload.core.dtypes import DType
 from lazyload.core.manifest import Source
 from lazyload.core.text import listing
 from lazyload.errors import CheckpointError
 from lazyload.formats.opaque import attributes
-from lazyload.formats.payload import Shard, as_mapping, select
+from lazyload.formats.payload import Shard, select
+from lazyload.formats.tree import as_mapping
 from lazyload.layouts import deepspeed, megatron, neox_settings
 from lazyload.layouts.base import (
     GLM_LINEAR,
@@ -105,7 +106,7 @@ class Pipeline(Layout):
         table = megatron.rules(self.probe.tensors, self._args, version, self.world_size, Mean())
         return {**table, **{f"{layer}.*": Mean() for layer in self._final_norms()}}
 
-    def doubts(self) -> dict[str, list[str]]:
+    def rule_warnings(self) -> dict[str, list[str]]:
         version = re.findall(r"\d{1,9}", str(self._run_state.get("ds_version"))[:50])
         if self.family != NEOX or tuple(map(int, version[:2])) >= FIRST_DEEPSPEED_AFTER_BLOCKS:
             return {}
@@ -118,11 +119,13 @@ class Pipeline(Layout):
             ]
         }
 
-    def config_files(self, world_size: int, dtype: DType | None) -> dict[str, Source | bytes]:
-        files = super().config_files(world_size, dtype)
+    def correct_configs(
+        self, files: Mapping[str, Source], world_size: int, dtype: DType | None
+    ) -> dict[str, Source | bytes]:
+        corrected = super().correct_configs(files, world_size, dtype)
         if self._settings:
-            files[neox_settings.FILE_NAME] = neox_settings.write(self._settings, world_size)
-        return files
+            corrected[neox_settings.FILE_NAME] = neox_settings.write(self._settings, world_size)
+        return corrected
 
     @cached_property
     def _settings(self) -> dict[str, Any]:

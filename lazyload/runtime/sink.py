@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import TYPE_CHECKING, Callable, Iterable, Sequence
 
 import torch
@@ -16,6 +17,8 @@ from lazyload.runtime.calculate import as_tensor
 if TYPE_CHECKING:
     from lazyload import _native
 
+_device = lru_cache(maxsize=None)(torch.device)
+
 
 class TensorSink(Sink):
     """Has a tensor for each request, of its shape and dtype and with the strides of its place."""
@@ -24,16 +27,15 @@ class TensorSink(Sink):
         self._targets = targets
 
     def wait(self, device: str, idle: Callable[[], None]) -> None:
-        if device != "cpu":
-            devices.await_stream(torch.device(device), idle)
+        devices.await_stream(_device(device), idle)
 
     def for_engine(self, device: str) -> _native.Sink:
-        target = None if device == "cpu" else devices.cuda_target(torch.device(device))
+        target = devices.cuda_target(_device(device))
         if target is None:
             return native.host_sink(False)
         # A default stream's handle means another stream to the workers if it is the per-thread one,
         # or if the caller has its own context current, as with PyCUDA.
-        devices.drain_stream(torch.device(device))
+        devices.drain_stream(_device(device))
         return native.cuda_sink(*target)
 
     def address(self, index: int) -> int:
