@@ -1,0 +1,1 @@
+"""The folder that `lazyload run` puts first on PYTHONPATH."""
