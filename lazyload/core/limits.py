@@ -20,3 +20,6 @@ MAX_RANKS = 65_536
 EXPANSION_ALLOWANCE_BYTES = 1 * GIB
 MAX_EXPANSION = 16
 MAX_EXPANSION_WITH_TIES = 1024
+
+# Under `patch`, a smaller file is read as fast by its own library, and its memory does not matter.
+MIN_STREAMED_BYTES = 4 * MIB

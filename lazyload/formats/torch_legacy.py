@@ -26,6 +26,14 @@ def recognises(head: bytes) -> bool:
 
 
 def read(reader: Reader) -> TensorFile:
+    pickles, records = locate(reader)
+    unpickler = Unpickler(reader.source.name, pickles[3], lambda key, _: records.get(key))
+    payload = unpickler.load()
+    return TensorFile(reader.source, payload, list(records.values()), damage=unpickler.damage)
+
+
+def locate(reader: Reader) -> tuple[list[bytes], dict[str, Record]]:
+    """The five pickles, and each storage by its key."""
     source, pickles, offset = reader.source, [], 0
     for _ in ("magic", "version", "machine", "payload", "keys"):
         pickles.append(read_pickle(reader, offset))
@@ -54,9 +62,7 @@ def read(reader: Reader) -> TensorFile:
         offset += LENGTH_BYTES + nbytes
     if offset > source.nbytes:
         raise cut_off(source.name, f"it has {source.nbytes:,} of its {offset:,} bytes")
-
-    unpickler = Unpickler(source.name, pickles[3], lambda key, _: records.get(key))
-    return TensorFile(source, unpickler.load(), list(records.values()), damage=unpickler.damage)
+    return pickles, records
 
 
 def read_pickle(reader: Reader, offset: int) -> bytes:

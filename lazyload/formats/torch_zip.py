@@ -31,7 +31,7 @@ def read(reader: Reader) -> TensorFile:
 
 def read_embedded(reader: Reader, offset: int, nbytes: int) -> TensorFile:
     """An archive that may be only a part of its source."""
-    archive = _Archive(reader, offset, nbytes)
+    archive = Archive(reader, offset, nbytes)
     name = reader.source.name
     if archive.has("constants.pkl"):
         raise CheckpointError(
@@ -49,7 +49,7 @@ def read_embedded(reader: Reader, offset: int, nbytes: int) -> TensorFile:
     return TensorFile(reader.source, payload, list(records.values()), stamp, None, unpickler.damage)
 
 
-class _Archive:
+class Archive:
     def __init__(self, reader: Reader, offset: int, nbytes: int) -> None:
         self._reader, self._name = reader, reader.source.name
         self._begin, self._end = offset, offset + nbytes

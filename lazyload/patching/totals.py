@@ -11,7 +11,7 @@ from contextlib import suppress
 
 NAME = "lazyload-totals"
 ROWS = 4096  # a process writes to the row of its pid, and so needs no lock
-COLUMNS = 4  # bytes and loads that were streamed, then bytes and loads that were not
+COLUMNS = 2  # the bytes that were streamed, and those that were not
 TABLE_BYTES = ROWS * COLUMNS * 8
 
 _table: memoryview | None = None  # only under `lazyload run`
@@ -33,22 +33,19 @@ def join(address: str) -> None:
                 _map(file.fileno())
 
 
-def add(nbytes: int, is_streamed: bool) -> None:
+def add(streamed_bytes: int = 0, other_bytes: int = 0) -> None:
     if _table is not None:
-        at = os.getpid() % ROWS * COLUMNS + (0 if is_streamed else 2)
-        _table[at] += nbytes
-        _table[at + 1] += 1
+        at = os.getpid() % ROWS * COLUMNS
+        _table[at] += streamed_bytes
+        _table[at + 1] += other_bytes
 
 
 def summary() -> str:
-    from lazyload.core.text import counted, size
+    from lazyload.core.text import size
 
     assert _table is not None
-    streamed, streams, plain, plains = (sum(_table[n::COLUMNS]) for n in range(COLUMNS))
-    return (
-        f"streamed {size(streamed)} in {counted(streams, 'load')}; "
-        f"not streamed: {size(plain)} in {counted(plains, 'load')}"
-    )
+    streamed_bytes, other_bytes = (sum(_table[column::COLUMNS]) for column in range(COLUMNS))
+    return f"{size(streamed_bytes)} streamed, {size(other_bytes)} not streamed"
 
 
 def _map(fd: int) -> None:

@@ -1,0 +1,150 @@
+"""Keeps a program from writing into a file that tensors still refer to.
+
+The path is given a new file. The tensors keep the old one, which they hold open.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import stat
+import sys
+import tempfile
+from contextlib import ExitStack, contextmanager, suppress
+from functools import lru_cache
+from typing import Any, ContextManager, Iterator
+
+from lazyload.core.limits import MIN_STREAMED_BYTES
+from lazyload.errors import CheckpointError
+from lazyload.integrations.patches import Patch
+
+# By device and inode. A file stays here after its tensors are gone, since the job's other ranks
+# may still refer to it.
+_protected: set[tuple[int, int]] = set()
+_guards = ExitStack()  # never left, as tensors outlive any block
+
+
+def protect(status: os.stat_result) -> None:
+    _guard_for_good()
+    _protected.add((status.st_dev, status.st_ino))
+
+
+def guarding_torch() -> ContextManager[None]:
+    """torch opens the file in C++. Its legacy format, and torch 1.12, use Python's `open`."""
+    return _torch_writer().applied_everywhere(_open_zip_writer)
+
+
+def guarding_safetensors() -> ContextManager[None]:
+    return _safetensors_writer().applied_everywhere(_serialize_file)
+
+
+@lru_cache(None)
+def _guard_for_good() -> None:
+    sys.addaudithook(_audit)
+    _guards.enter_context(guarding_torch())
+    _guards.enter_context(guarding_safetensors())
+
+
+@lru_cache(None)
+def _torch_writer() -> Patch:
+    from lazyload.runtime import torch_private
+
+    return Patch(*torch_private.place_of("open_zip_writer"))
+
+
+@lru_cache(None)
+def _safetensors_writer() -> Patch:
+    import safetensors.torch
+
+    return Patch(safetensors.torch, "serialize_file")
+
+
+@contextmanager
+def _open_zip_writer(open_writer: Any, file: Any) -> Iterator[Any]:
+    with _written_aside(file) as target, open_writer(target) as writer:
+        yield writer
+
+
+def _serialize_file(serialize: Any, tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
+    with _written_aside(filename) as target:
+        return serialize(tensors, target, *args, **kwargs)
+
+
+@contextmanager
+def _written_aside(file: Any) -> Iterator[Any]:
+    """Where to write. A save of lazy tensors reads them, and so can fail in new ways."""
+    status = _writable_file(file)
+    if status and _is_protected(status):
+        with _replacing(file, status) as target:
+            yield target
+        return
+    if status and status.st_size >= MIN_STREAMED_BYTES and status.st_nlink == 1:
+        with suppress(CheckpointError), _replacing(file, status) as target:
+            open(target, "x").close()  # another process of the job may refer to the old file
+    yield file
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    """Python calls this before it opens a file, be it for `open`, pathlib, shutil or numpy."""
+    if event == "open":
+        file, mode, flags = arguments
+        if flags & os.O_ACCMODE != os.O_RDONLY and not flags & os.O_EXCL:
+            # os.open may take a relative path in another folder, so the contents must stay.
+            is_certain = mode is not None or isinstance(file, int) or os.path.isabs(file)
+            _detach(file, keeps_contents=not (flags & os.O_TRUNC and is_certain))
+    elif event == "os.truncate":
+        _detach(arguments[0], keeps_contents=arguments[1] != 0)
+
+
+def _detach(file: Any, keeps_contents: bool) -> None:
+    status = _writable_file(file)
+    if status and _is_protected(status):
+        with _replacing(file, status) as target:
+            if keeps_contents:
+                shutil.copyfile(file, target)
+            else:
+                open(target, "x").close()
+
+
+@contextmanager
+def _replacing(file: Any, status: os.stat_result) -> Iterator[str]:
+    """A path beside the file, with the same last name, since torch stores that in the archive."""
+    path = os.path.realpath(os.fsdecode(file))
+    with _explained(path):
+        folder = tempfile.mkdtemp(prefix=".lazyload-", dir=os.path.dirname(path))
+    try:
+        target = os.path.join(folder, os.path.basename(os.fsdecode(file)))
+        yield target
+        with suppress(OSError):  # only root can give a file away
+            os.chown(target, status.st_uid, status.st_gid)
+        with suppress(OSError):  # some mounts have no modes
+            os.chmod(target, stat.S_IMODE(status.st_mode))
+        with _explained(path):
+            os.replace(target, path)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _explained(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(
+            f"{path} can't be overwritten while loaded tensors may refer to it, and can't be "
+            f"replaced by a new file ({error.strerror}). It is unchanged. Save under another name."
+        ) from None
+
+
+def _writable_file(file: Any) -> os.stat_result | None:
+    """None where the writer will find no file, or will fail by itself."""
+    if isinstance(file, (str, bytes, os.PathLike)):
+        with suppress(OSError, ValueError):
+            status = os.stat(file)
+            if stat.S_ISREG(status.st_mode) and os.access(file, os.W_OK):
+                return status
+    return None
+
+
+def _is_protected(status: os.stat_result) -> bool:
+    return (status.st_dev, status.st_ino) in _protected

@@ -1,0 +1,281 @@
+"""Lets torch.load unpickle a file, and gives it the storages.
+
+So the arguments, the allowed classes, the warnings and every object are torch's own. A storage that
+can be lazy is given as a meta storage, and its tensors are exchanged for lazy ones afterwards.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import pickle
+import sys
+from collections import OrderedDict
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any, Callable
+
+import torch
+
+from lazyload import lazy
+from lazyload.core.collector import collector_paused
+from lazyload.core.manifest import Source
+from lazyload.core.text import log, name_tensors, printable, size
+from lazyload.core.views import Geometry
+from lazyload.formats.torch_storages import NotStreamable, read_storages
+from lazyload.integrations.patches import Patch, by_name
+from lazyload.lazy.buffer import Buffer
+from lazyload.patching import totals
+from lazyload.patching.held_files import HeldPath
+from lazyload.patching.tensors import Tensors, empty_storage, lazy_tensor
+from lazyload.runtime import devices, memory, torch_private
+from lazyload.storage.reader import Reader
+
+if TYPE_CHECKING:
+    from lazyload.patching.patch import Options
+
+Restore = Callable[[Any, str], Any]  # torch's: puts a storage where map_location says
+_META = torch.device("meta")
+_DESCRIBING = frozenset(
+    ("__class__", "cpu", "device", "element_size", "is_cuda", "is_sparse", "nbytes", "size")
+)
+
+
+class TorchFile:
+    """For one call. It raises before any of the file's code runs, if it can't serve the file."""
+
+    def __init__(self, source: Source, options: Options, is_open_ended: bool) -> None:
+        endianness = getattr(torch.serialization, "get_default_load_endianness", lambda: None)()
+        if sys.byteorder != "little" or getattr(endianness, "name", "") == "BIG":
+            raise NotStreamable("torch would swap its bytes")
+        self._hooks = _hooks()
+        with collector_paused():
+            self._source, (self._storages, self._legacy_head) = source, read_storages(source)
+            names: dict[str, str] = {}
+            for key, storage in self._storages.items():
+                is_new = storage.name and storage.name not in names
+                names[storage.name if is_new else f"{storage.name} (storage {key})".strip()] = key
+            self._names = {key: name for name, key in names.items()}
+            stored = {name: self._storages[key].as_tensor() for name, key in names.items()}
+            self._tensors = Tensors(stored, options, is_open_ended)
+        self._is_started, self._is_callable, self._is_usual_pickle = False, False, True
+        self._coming: list[str] = []  # the keys of the storages that torch is about to restore
+        self._restored: dict[str, Any] = {}
+        self._buffers: dict[int, Buffer] = {}  # by the meta storages that stand for them
+        self._mapped: list[str] = []
+        self._read: list[str] = []
+
+    def load(self, torch_load: Callable[[Any], Any], file: Any) -> Any:
+        """`torch_load` takes a path or a file object. `file` is left where torch would leave it."""
+        path = self._source.extents[0].path
+        is_whole_file = isinstance(path, HeldPath) and os.path.getsize(path) == self._source.nbytes
+        zip_loader, legacy_loader, _ = self._hooks
+        with SourceFile(self._source) as stream, zip_loader.applied(
+            by_name(self._load_zip)
+        ), legacy_loader.applied(by_name(self._load_legacy)):
+            result = torch_load(str(path) if is_whole_file else stream)
+        self._tensors.check(self._mapped)
+        if self._buffers:
+            result = _exchange(result, self._lazy_for)
+        if hasattr(file, "seek"):
+            records = [storage.record for storage in self._storages.values()]
+            ends = [record.offset + record.nbytes for record in records]
+            file.seek(max(ends, default=self._source.nbytes))
+        self._report()
+        return result
+
+    def _load_zip(self, call: Any, given: dict[str, Any]) -> Any:
+        if self._is_started or given.get("overall_storage") is not None:
+            return call()  # an object loads a file of its own, or torch maps this one
+        return self._unpickle(partial(call, zip_file=_Archive(given["zip_file"], self._coming)), given)
+
+    def _load_legacy(self, call: Any, given: dict[str, Any]) -> Any:
+        if self._is_started or self._legacy_head is None:
+            return call()
+        self._coming += reversed(self._storages)
+        return self._unpickle(partial(call, f=io.BytesIO(self._legacy_head)), given)
+
+    def _unpickle(self, call: Callable[[], Any], given: dict[str, Any]) -> Any:
+        self._is_started, self._is_callable = True, callable(given["map_location"])
+        module = given["pickle_module"]  # another may build anything of what it reads
+        self._is_usual_pickle = module is pickle or getattr(module, "__name__", "").endswith(
+            ("torch._weights_only_unpickler", "lazyload.patching.restricted_pickle")
+        )
+        asked = []
+
+        def restorer(make: Any, map_location: Any) -> Restore:
+            asked.append(map_location)
+            restore: Restore = make(map_location)
+            return partial(self._restore, restore) if len(asked) == 1 else restore
+
+        with self._hooks[2].applied(restorer):
+            return call()
+
+    def _restore(self, restore: Restore, placeholder: Any, location: str) -> Any:
+        if not self._coming:  # torch reads nothing, as under skip_data
+            return restore(placeholder, location)
+        key = self._coming.pop()
+        if key not in self._restored:
+            self._restored[key] = self._storage(key, partial(_at, restore, location))
+        return self._restored[key]
+
+    def _storage(self, key: str, place: Callable[[Any], Any]) -> Any:
+        name, tensors = self._names[key], self._tensors
+        may_wait = self._storages[key].is_ordinary and self._is_usual_pickle
+        if not lazy.is_supported():
+            return place(self._in_host_memory(name))
+        if self._is_callable:
+            return self._call_map_location(name, place, may_wait)
+        device = place(empty_storage(0, devices.CPU)).device
+        if device.type == "meta":
+            return empty_storage(tensors.specs[name].nbytes, _META)
+        if may_wait and tensors.can_be_lazy(name, device):
+            return self._meta_storage(name, device)
+        return place(self._read_now(name, device if device.type == "cuda" else devices.CPU))
+
+    def _call_map_location(self, name: str, place: Callable[[Any], Any], may_wait: bool) -> Any:
+        """The function gets the values. If it returns them without a look, they stay unread."""
+        is_lazy = may_wait and self._tensors.can_be_lazy(name, devices.CPU)
+        mapped = self._tensors.mapped(name) if is_lazy else None
+        if mapped is None:
+            return place(self._read_now(name, devices.CPU))
+        storage = torch_private.untyped_storage(mapped)
+        address, kind, used = storage.data_ptr(), type(storage), set()
+        storage.__class__ = _watching(kind)
+        vars(storage)["used"] = used
+        try:
+            result = place(storage)
+        finally:
+            storage.__class__ = kind
+        if result is storage and used <= {"__dict__", *_DESCRIBING}:
+            return self._meta_storage(name, devices.CPU)
+        self._mapped.append(name)
+        return storage.clone() if result is storage and storage.data_ptr() == address else result
+
+    def _in_host_memory(self, name: str) -> Any:
+        mapped = self._tensors.mapped(name)
+        if mapped is None:
+            return self._read_now(name, devices.CPU)
+        self._mapped.append(name)
+        return torch_private.untyped_storage(mapped)
+
+    def _read_now(self, name: str, device: torch.device) -> Any:
+        self._read.append(name)
+        return torch_private.untyped_storage(self._tensors.read(name, device))
+
+    def _meta_storage(self, name: str, device: torch.device) -> Any:
+        storage = empty_storage(self._tensors.specs[name].nbytes, _META)
+        self._buffers[torch_private.storage_identity(storage)] = self._tensors.buffer(name, device)
+        return storage
+
+    def _lazy_for(self, tensor: torch.Tensor) -> torch.Tensor:
+        storage = tensor.untyped_storage() if tensor.is_meta else None
+        buffer = storage is not None and self._buffers.get(torch_private.storage_identity(storage))
+        if not buffer:
+            return tensor
+        geometry = Geometry(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+        result = lazy_tensor(buffer, geometry)
+        if type(tensor) is torch.nn.Parameter:
+            result = torch.nn.Parameter(result, tensor.requires_grad)
+        elif tensor.requires_grad:
+            result.requires_grad_()
+        vars(result).update(vars(tensor))
+        return result
+
+    def _report(self) -> None:
+        sizes = {name: spec.nbytes for name, spec in self._tensors.specs.items()}
+        read_bytes = sum(sizes[name] for name in self._read)
+        if not self._is_started:
+            totals.add(other_bytes=self._source.nbytes)
+            return
+        totals.add(sum(sizes.values()) - read_bytes, read_bytes)
+        if read_bytes:
+            log.info(
+                "%s: read %s at once, which objects are built of, or which can't wait or be "
+                "mapped: %s",
+                printable(self._source.name),
+                size(read_bytes),
+                name_tensors(self._read),
+            )
+
+
+@lru_cache(None)
+def _hooks() -> tuple[Patch, Patch, Patch]:
+    zip_loader, legacy_loader, restorer = (
+        Patch(*torch_private.place_of(name))
+        for name in ("zip_loader", "legacy_loader", "storage_restorer")
+    )
+    return zip_loader, legacy_loader, restorer
+
+
+class _Archive:
+    """torch's zip reader, which notes each storage that it is asked for, and reads none."""
+
+    def __init__(self, reader: Any, asked: list[str]) -> None:
+        self._reader, self._asked = reader, asked
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._reader, name)
+
+    def get_storage_from_record(self, name: str, *_: Any) -> torch.Tensor:
+        self._asked.append(name.partition("/")[2])
+        return memory.empty((0,), torch.uint8, devices.CPU)
+
+
+class SourceFile(Reader):
+    """With what torch asks of a file object."""
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def readable(self) -> bool:
+        return True
+
+
+@lru_cache(None)
+def _watching(kind: type) -> type:
+    """A storage's class, which adds the name of all that is used of it to its set `used`."""
+
+    def get(storage: Any, name: str) -> Any:
+        object.__getattribute__(storage, "used").add(name)
+        return object.__getattribute__(storage, name)
+
+    def special(name: str) -> Any:
+        return lambda storage, *args: (storage.used.add(name), getattr(kind, name)(storage, *args))[1]
+
+    methods = {name: special(name) for name in ("__getitem__", "__setitem__")}
+    return type(kind.__name__, (kind,), {"__slots__": (), "__getattribute__": get, **methods})
+
+
+def _at(restore: Restore, location: str, storage: Any) -> Any:
+    return restore(storage, location)
+
+
+def _exchange(root: Any, other: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """Puts `other(tensor)` for each tensor in the dicts, lists and tuples, which may be shared."""
+    done: dict[int, tuple[Any, Any]] = {}  # the old object is kept, so that its id stays its own
+    pending: list[Any] = []
+
+    def visit(value: Any) -> Any:
+        kind = type(value)
+        if kind not in (dict, OrderedDict, list, tuple, torch.Tensor, torch.nn.Parameter):
+            return value
+        if id(value) not in done:
+            new = value
+            if isinstance(value, torch.Tensor):
+                new = other(value)
+            elif kind is not tuple:
+                pending.append(value)
+            elif any(visit(item) is not item for item in value):
+                new = tuple(map(visit, value))
+            done[id(value)] = value, new
+        return done[id(value)][1]
+
+    with collector_paused():
+        root = visit(root)
+        while pending:
+            container = pending.pop()
+            for key in range(len(container)) if type(container) is list else list(container):
+                container[key] = visit(container[key])
+    return root
