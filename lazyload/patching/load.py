@@ -11,9 +11,9 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from io import BufferedReader
 from types import ModuleType
-from typing import Any, Callable
+from typing import TYPE_CHECKING, Any, Callable
 
-from lazyload.api.arguments import parse_source
+from lazyload.api.arguments import parse_reading, parse_source
 from lazyload.core.manifest import Source
 from lazyload.core.text import log, printable
 from lazyload.errors import CheckpointError, RemoteError, UsageError
@@ -25,11 +25,14 @@ from lazyload.layouts.base import Layout, Query
 from lazyload.layouts.single import SingleFile
 from lazyload.patching.held_files import hold_in_place
 from lazyload.patching.loaders import name_of, regular_file
-from lazyload.patching.patch import Options
+from lazyload.api.options import Options, ReadingOptions, takes
 from lazyload.storage import scheme_of
 from lazyload.storage.local import LOCAL
 from lazyload.storage.locate import locate
 from lazyload.storage.reader import Reader
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 SAFE_TORCH = (2, 6)  # an earlier weights_only lets a file in the tar format run code
 
@@ -42,26 +45,23 @@ class NotFound(CheckpointError, FileNotFoundError):
     errno = errno.ENOENT
 
 
+@takes(ReadingOptions)
 def load(
     f: Any,
     map_location: Any = None,
     *,
     weights_only: bool = True,
-    verify: bool = True,
-    io: str = "auto",
-    buffer_size: int | str = "32MiB",
-    progress: bool | None = None,
+    **options: Unpack[ReadingOptions],
 ) -> Any:
     """What `torch.load` returns, with tensors that have no memory until they are used.
 
     `f` is a path, an open file or a URL, of a torch.save file, a safetensors file or a folder. With
     `weights_only=False` the file's code runs, as it does in torch. On a torch without lazy tensors,
-    the tensors map the file. The other options are those of `load_tp_checkpoint`.
+    the tensors map the file.
     """
     from lazyload.patching.trees import load_tree
 
-    options = Options(verify, io, buffer_size, progress)
-    options.reading()
+    parse_reading(options)
     torch_load = partial(_torch_load, name_of(f), map_location, weights_only is not False)
     found = _find(f)
     if found is None:

@@ -19,7 +19,7 @@ from lazyload.integrations.patches import Patch
 from lazyload.patching import totals
 
 if TYPE_CHECKING:
-    from lazyload.patching.patch import Options
+    from lazyload.api.options import Options
 
 TORCH_FRAMEWORKS = ("pt", "torch", "pytorch")
 _patch_of = lru_cache(None)(Patch)
@@ -57,9 +57,9 @@ def _keeper(stack: ExitStack) -> Callable[[], None]:
         from lazyload import lazy
 
         if lazy.is_supported():
-            from lazyload.patching.keeping import materializing_what_is_kept
+            from lazyload.patching.owners import materializing_for_owners
 
-            stack.enter_context(materializing_what_is_kept())
+            stack.enter_context(materializing_for_owners())
 
     return start
 

@@ -1,90 +1,24 @@
-"""`patch`: replaces the loaders of each library, once the program itself has imported it."""
+"""`patch`: a block in which other people's loads stream."""
 
 from __future__ import annotations
 
-import importlib
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from types import ModuleType
-from typing import TYPE_CHECKING, ContextManager, Iterator, NamedTuple
+from typing import TYPE_CHECKING, ContextManager
 
-from lazyload.patching.imports import after_import
+from lazyload.api.arguments import parse_reading
+from lazyload.api.options import ReadingOptions, takes
+from lazyload.patching.libraries import patched
 
 if TYPE_CHECKING:
-    from lazyload.engine.engine import ReadOptions
+    from typing_extensions import Unpack
 
 
-class Options(NamedTuple):
-    verify: bool = True
-    io: str = "auto"
-    buffer_size: int | str = "32MiB"
-    progress: bool | None = None
-
-    def reading(self) -> ReadOptions:
-        from lazyload.api.arguments import parse_reading
-
-        return parse_reading(self.verify, self.io, self.buffer_size)
-
-
-def patch(
-    *,
-    verify: bool = True,
-    io: str = "auto",
-    buffer_size: int | str = "32MiB",
-    progress: bool | None = None,
-) -> ContextManager[None]:
+@takes(ReadingOptions)
+def patch(**options: Unpack[ReadingOptions]) -> ContextManager[None]:
     """A block in which other people's loads stream, in every thread.
 
     It covers `torch.load`, safetensors' `load_file` and `safe_open`, and `from_pretrained` of
     transformers and diffusers. What can't be served exactly goes to the original function, and the
-    log says why. The options are those of `load_tp_checkpoint`.
+    log says why.
     """
-    options = Options(verify, io, buffer_size, progress)
-    options.reading()  # raises now, and not in somebody else's call
+    parse_reading(options)  # raises now, and not in somebody else's call
     return patched(options)
-
-
-@contextmanager
-def patched(options: Options) -> Iterator[None]:
-    with ExitStack() as stack:
-        libraries = {
-            "torch": _patch_torch,
-            "safetensors": _patch_safetensors,
-            "safetensors.torch": _patch_safetensors,
-            "transformers.modeling_utils": _patch_framework,
-            "diffusers.models.modeling_utils": _patch_framework,
-        }
-        with after_import({n: partial(enter, options, stack) for n, enter in libraries.items()}):
-            yield
-
-
-def _patch_torch(options: Options, stack: ExitStack, _: ModuleType) -> None:
-    from lazyload.patching import loaders, overwrites
-
-    stack.enter_context(loaders.streaming_torch(options))
-    stack.enter_context(overwrites.guarding_torch())
-
-
-def _patch_safetensors(options: Options, stack: ExitStack, module: ModuleType) -> None:
-    from lazyload.patching import loaders, overwrites
-
-    stack.enter_context(loaders.streaming_safetensors(options, module))
-    if module.__name__ == "safetensors.torch":
-        stack.enter_context(overwrites.guarding_safetensors())
-
-
-def _patch_framework(options: Options, stack: ExitStack, module: ModuleType) -> None:
-    from lazyload import lazy
-    from lazyload.core.text import log
-    from lazyload.errors import UsageError
-    from lazyload.integrations.weights import Weights
-
-    name = module.__name__.partition(".")[0]
-    if not lazy.is_supported():
-        log.info("%s", lazy.unsupported(f"Streaming in {name}' from_pretrained"))
-        return
-    try:
-        integration = importlib.import_module(f"lazyload.integrations.{name}")
-        stack.enter_context(integration.streaming(Weights(options.reading(), options.progress)))
-    except UsageError as error:  # the program's import must not fail for our sake
-        log.warning("%s Until then, its from_pretrained is left as it is.", error)

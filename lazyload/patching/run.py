@@ -10,12 +10,17 @@ import atexit
 import os
 import sys
 from contextlib import ExitStack, suppress
-from typing import NoReturn, Sequence
+from typing import TYPE_CHECKING, NoReturn, Sequence
 
 from lazyload.patching import totals
-from lazyload.patching.patch import Options, patched
+from lazyload.patching.libraries import patched
 
-VARIABLE = "LAZYLOAD_RUN"  # startup/sitecustomize.py reads it too
+if TYPE_CHECKING:
+    from lazyload.api.options import Options
+
+# The first process's pid, the address of the totals, the options, and for sitecustomize.py the
+# prefix of the Python that has lazyload.
+VARIABLE = "LAZYLOAD_RUN"
 STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 _TRUTHS = {"True": True, "False": False, "None": None}
 _patch = ExitStack()  # never left: the script's own exit handlers may still load
@@ -34,7 +39,8 @@ def become_python(arguments: Sequence[str], options: Options) -> NoReturn:
         flags = [new for old in flags for new in {"-E": [], "-I": isolated}.get(old, [old])]
     paths = [STARTUP, *filter(None, [environment.get("PYTHONPATH")])]
     environment["PYTHONPATH"] = os.pathsep.join(paths)
-    environment[VARIABLE] = " ".join(map(str, [os.getpid(), "-", *options, sys.prefix]))
+    settings = ",".join(f"{name}={value}" for name, value in options.items())
+    environment[VARIABLE] = f"{os.getpid()} - {settings} {sys.prefix}"
     os.execve(sys.executable, [sys.executable, *flags, *arguments], environment)
 
 
@@ -46,8 +52,8 @@ def start_patch() -> None:
         atexit.register(_print_totals, int(pid))
     else:
         totals.join(address)
-    verify, io, buffer_size, progress = rest[:4]
-    _patch.enter_context(patched(Options(verify == "True", io, buffer_size, _TRUTHS[progress])))
+    settings = (setting.split("=") for setting in rest[0].split(",") if setting)
+    _patch.enter_context(patched({name: _TRUTHS.get(value, value) for name, value in settings}))
 
 
 def _print_totals(pid: int) -> None:

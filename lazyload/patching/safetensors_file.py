@@ -20,7 +20,7 @@ from lazyload.patching.tensors import Tensors
 from lazyload.runtime import devices
 
 if TYPE_CHECKING:
-    from lazyload.patching.patch import Options
+    from lazyload.api.options import Options
 
 
 def open_safetensors(safe_open: Any, given: Mapping[str, Any], options: Options) -> SafeOpen:
@@ -97,7 +97,7 @@ class SafeOpen:
     def _start(self, names: list[str]) -> None:
         new = [name for name in names if name not in self._seen]
         if not lazy.is_supported():
-            self._tensors.check(new)
+            self._tensors.reader.check(new)
         totals.add(sum(self._tensors.specs[name].nbytes for name in new))
         self._seen.update(new)
 

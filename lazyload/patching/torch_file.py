@@ -31,7 +31,7 @@ from lazyload.runtime import devices, memory, torch_private
 from lazyload.storage.reader import Reader
 
 if TYPE_CHECKING:
-    from lazyload.patching.patch import Options
+    from lazyload.api.options import Options
 
 Restore = Callable[[Any, str], Any]  # torch's: puts a storage where map_location says
 _META = torch.device("meta")
@@ -73,7 +73,7 @@ class TorchFile:
             by_name(self._load_zip)
         ), legacy_loader.applied(by_name(self._load_legacy)):
             result = torch_load(str(path) if is_whole_file else stream)
-        self._tensors.check(self._mapped)
+        self._tensors.reader.check(self._mapped)
         if self._buffers:
             result = _exchange(result, self._lazy_for)
         if hasattr(file, "seek"):
@@ -135,7 +135,7 @@ class TorchFile:
     def _call_map_location(self, name: str, place: Callable[[Any], Any], may_wait: bool) -> Any:
         """The function gets the values. If it returns them without a look, they stay unread."""
         is_lazy = may_wait and self._tensors.can_be_lazy(name, devices.CPU)
-        mapped = self._tensors.mapped(name) if is_lazy else None
+        mapped = self._tensors.reader.mapped(name) if is_lazy else None
         if mapped is None:
             return place(self._read_now(name, devices.CPU))
         storage = torch_private.untyped_storage(mapped)
@@ -152,7 +152,7 @@ class TorchFile:
         return storage.clone() if result is storage and storage.data_ptr() == address else result
 
     def _in_host_memory(self, name: str) -> Any:
-        mapped = self._tensors.mapped(name)
+        mapped = self._tensors.reader.mapped(name)
         if mapped is None:
             return self._read_now(name, devices.CPU)
         self._mapped.append(name)

@@ -19,7 +19,7 @@ from lazyload.runtime import devices, torch_private
 from lazyload.runtime.rebuild import rebuild
 
 if TYPE_CHECKING:
-    from lazyload.patching.patch import Options
+    from lazyload.api.options import Options
 
 
 def load_tree(name: str, tree: Any, map_location: Any, options: Options) -> Any:
@@ -43,6 +43,6 @@ def load_tree(name: str, tree: Any, map_location: Any, options: Options) -> Any:
 
     tensors, names = Tensors(stored, options, is_open_ended=False), iter(stored)
     if not lazy.is_supported():
-        tensors.check(stored)
+        tensors.reader.check(stored)
     totals.add(distinct_bytes(tensors.specs))
     return rebuild(name, tree, lambda *_: tensors.get(next(names), device))

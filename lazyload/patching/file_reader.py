@@ -1,0 +1,122 @@
+"""The reader of tensors that no block ever ends. It can also map them."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import weakref
+from collections import Counter
+from dataclasses import replace
+from math import prod
+from typing import TYPE_CHECKING, Any, Callable, Iterable
+
+import torch
+
+from lazyload.api.arguments import parse_reading
+from lazyload.core.manifest import Source, Stored
+from lazyload.distributed.group import may_have_neighbours
+from lazyload.engine.engine import Engine
+from lazyload.engine.progress import show_progress
+from lazyload.lazy.reader import Reader
+from lazyload.patching.held_files import HeldPath
+from lazyload.planning.specs import TensorSpecs, distinct_bytes
+from lazyload.runtime import devices
+
+if TYPE_CHECKING:
+    from lazyload.api.options import Options
+    from lazyload.engine.executor import Executor
+    from lazyload.lazy.buffer import View
+
+# Without it, the kernel refuses a private mapping that is larger than the host's memory.
+MAP_NORESERVE = 0x4000
+MAX_WARM_READERS = 2  # each has a ring of buffers, and a program may keep any number of files
+
+_warm: list[weakref.ref[FileReader]] = []  # the last one read last
+
+
+class FileReader(Reader):
+    def __init__(self, specs: TensorSpecs, options: Options, keeps_rereads: bool) -> None:
+        reading = replace(parse_reading(options), is_shared=may_have_neighbours())
+        # A bar would stay open for as long as the tensors live, so it must be asked for.
+        progress = show_progress("loading", distinct_bytes(specs), bool(options.get("progress")))
+        super().__init__(specs, reading, progress)
+        weakref.finalize(self, progress.close)
+        self._keeps_rereads, self._first_pid = keeps_rereads, os.getpid()
+        self._elements_read: Counter[object] = Counter()
+        self._mappings: dict[Source, mmap.mmap] = {}
+
+    def should_keep(self, view: View) -> bool:
+        """Once operations have read more elements of a buffer than it has."""
+        buffer = view.buffer
+        if not self._keeps_rereads or buffer.real is not None:
+            return False
+        self._elements_read[buffer.source] += prod(view.geometry.shape)
+        is_reread = self._elements_read[buffer.source] > buffer.count
+        spec = self._specs.get(buffer.name)
+        is_as_saved = spec and spec.tensor is buffer.source and buffer.device.type == "cpu"
+        if is_as_saved and os.getpid() != self._first_pid and (is_reread or view.covers_buffer):
+            # A DataLoader's workers would have shared their parent's memory. They share the file's.
+            mapped = self.mapped(buffer.name)
+            if mapped is not None:
+                self.check([buffer.name])
+                buffer.real = mapped.view(-1)
+        return is_reread
+
+    def mapped(self, name: str) -> torch.Tensor | None:
+        """Writes to it stay in this process. None unless its values lie in a local file as is."""
+        tensor = self._specs[name].tensor
+        if type(tensor) is not Stored or tensor.byte_strides or tensor.fixes or not tensor.nbytes:
+            return None
+        source = tensor.record.source
+        if not isinstance(source, Source) or len(source.extents) != 1:
+            return None
+        path = source.extents[0].path
+        offset = source.extents[0].offset + tensor.record.offset + tensor.offset_bytes
+        if not isinstance(path, HeldPath) or offset % tensor.dtype.itemsize:
+            return None
+        if source not in self._mappings:
+            try:
+                with open(path, "rb") as file:
+                    flags = mmap.MAP_PRIVATE | MAP_NORESERVE
+                    self._mappings[source] = mmap.mmap(file.fileno(), 0, flags)
+            except OSError:  # a limit on the address space, or a mount that maps no files
+                return None
+        dtype, count = devices.torch_dtype(tensor.dtype, name), prod(tensor.shape)
+        with torch.inference_mode(False):
+            flat = torch.frombuffer(self._mappings[source], dtype=dtype, count=count, offset=offset)
+            return flat.view(tensor.shape).detach()
+
+    def check(self, names: Iterable[str]) -> None:
+        """Reads these against their checksums, since nothing sees a mapped tensor being read."""
+        specs = [self._specs[name] for name in names]
+        if specs and self._options.verify:
+            with Engine(specs, self._options, self._progress) as engine:
+                engine.finish()
+
+    def _use(self, action: Callable[[Executor], Any]) -> None:
+        own = weakref.ref(self)
+        if own not in _warm[-1:]:
+            others = [ref for ref in _warm if ref is not own]
+            cooling = max(len(others) + 1 - MAX_WARM_READERS, 0)
+            _warm[:] = [*others[cooling:], own]
+            for ref in others[:cooling]:
+                reader = ref()
+                if reader:
+                    reader._cool()
+        super()._use(action)
+
+    def _cool(self) -> None:
+        if self._pid == os.getpid() and self._lock.acquire(blocking=False):
+            try:
+                self._bytes_by_record.clear()  # what the checksums had summed goes with the engine
+                self._drop_executor()
+            finally:
+                self._lock.release()
+
+
+def finish_checksums() -> None:
+    """Of the records that were lately read nearly whole."""
+    for reader in [ref() for ref in _warm]:
+        if reader:
+            reader.finish()
+            reader._bytes_by_record.clear()
