@@ -4,53 +4,28 @@ from __future__ import annotations
 
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, Iterator
+from typing import TYPE_CHECKING, Iterator
 
-from lazyload.api.arguments import (
-    BUFFER_SIZE,
-    AnyPath,
-    Choice,
-    Patterns,
-    Rename,
-    Rules,
-    check_turns,
-    parse_reading,
-    parse_target,
-)
+from lazyload.api.arguments import parse_turns
+from lazyload.api.options import AnyPath, LoadOptions, takes
 from lazyload.api.rank import in_turn, open_rank
 from lazyload.core.collector import collector_paused
-from lazyload.engine.engine import Engine
-from lazyload.errors import CheckpointError
+from lazyload.core.text import log
 from lazyload.model.report import LoadReport
-from lazyload.planning.planner import plan_reads
 
 if TYPE_CHECKING:
     import torch
+    from typing_extensions import Unpack
 
 
+@takes(LoadOptions)
 def load_into(
     model: torch.nn.Module,
     path: AnyPath,
     rank: int | None = None,
     *,
     strict: bool = True,
-    world_size: int | None = None,
-    device: torch.device | str | int | None = None,
-    dtype: torch.dtype | str | None = None,
-    quantize: str | None = None,
-    key: str | None = None,
-    rules: Rules | None = None,
-    include: Patterns | None = None,
-    exclude: Patterns | None = None,
-    rename: Rename | None = None,
-    variant: str | None = None,
-    group: Any = None,
-    concurrency: int | None = 1,
-    timeout: float = 600,
-    verify: bool = True,
-    io: str = "auto",
-    buffer_size: int | str = BUFFER_SIZE,
-    progress: bool | None = None,
+    **options: Unpack[LoadOptions],
 ) -> LoadReport:
     """Fills a model's parameters and buffers, in place where it can.
 
@@ -61,64 +36,51 @@ def load_into(
 
     A module's own `_load_from_state_dict` and its load hooks run, on lazy tensors. What lies under
     such a module can be checked only then.
-
-    The other options are those of `load_tp_checkpoint`.
     """
     from lazyload.distributed.group import membership
-    from lazyload.distributed.meeting import meet
+    from lazyload.distributed.rendezvous import join_rendezvous
     from lazyload.model.fill import fill_model
-    from lazyload.model.hooks import find_hooks
     from lazyload.model.match import match_model
     from lazyload.model.placement import model_requests
+    from lazyload.model.tensors import find_tensors, has_dtensors
     from lazyload.runtime import devices
     from lazyload.runtime.compare import same_values
-    from lazyload.runtime.execute import Executor
 
-    check_turns(concurrency, timeout)
-    member = membership(group)
-    with ExitStack() as afterwards, meet(member, concurrency, timeout) as meeting:
+    concurrency, timeout = parse_turns(options)
+    member = membership(options.get("group"))
+    with ExitStack() as afterwards, join_rendezvous(member, concurrency, timeout) as rendezvous:
         with collector_paused():
-            hooks = find_hooks(model)
-            if hooks.has_dtensors and world_size is None and rank is None:
-                world_size = 1  # a DTensor is a part of the whole tensor
-            target, reading = (
-                parse_target(world_size, dtype, quantize),
-                parse_reading(verify, io, buffer_size),
-            )
-            choice = Choice(key, rules, include, exclude, rename, variant)
-            opened = open_rank(path, rank, target, choice, member, concurrency is not None)
+            tensors = find_tensors(model)
+            if options.get("world_size") is None and rank is None and has_dtensors(tensors):
+                options["world_size"] = 1  # a DTensor is a part of the whole tensor
+            opened = open_rank(path, rank, options, member, concurrency is not None)
+            target, device = opened.target, options.get("device")
             place = None if device is None else devices.resolve_device(device)
             states = partial(opened.catalog.extra_states, opened.rank, target)
             match = match_model(
                 opened.catalog.name,
                 model,
-                hooks,
+                tensors,
                 opened.specs,
                 states,
                 strict,
-                partial(same_values, reading),
+                partial(same_values, opened.reading),
             )
             wanted = model_requests(match, place, target.dtype)
-            plan = plan_reads(opened.specs, wanted.requests, wanted.other_needs)
-        with in_turn(meeting, opened, plan, reading, progress) as turn:
+        with in_turn(rendezvous, opened, wanted.plan) as turn:
             afterwards.enter_context(_model_at_risk())
-            if hooks.must_run:
-                from lazyload.model.through_hooks import load_through_hooks
-
-                return load_through_hooks(
-                    model, match, wanted, opened.specs, opened.module_versions, strict, *turn
-                )
-            with Engine(plan.reads, *turn) as engine:
-                fill_model(match, wanted, partial(Executor(engine, plan.requests).run, plan.reads))
-    return match.report
+            return fill_model(match, wanted, opened.module_versions, *turn)
 
 
 @contextmanager
 def _model_at_risk() -> Iterator[None]:
+    """The error keeps its type, since callers catch some by it, such as CUDA's out of memory."""
+    note = "The model is partly overwritten. Load it again before use."
     try:
         yield
     except Exception as error:
-        kind = CheckpointError if isinstance(error, CheckpointError) else RuntimeError
-        raise kind(
-            f"{error}\nThe model is partly overwritten. Load it again before use."
-        ) from error
+        if error.args == (str(error),):
+            error.args = (f"{error}\n{note}",)
+        else:
+            log.warning(note)
+        raise

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, Callable, Iterable, Mapping, Tuple
 
 from lazyload.core import limits
-from lazyload.core.manifest import Joined, Stored, Tiled
+from lazyload.core.expression import Expression, Joined
+from lazyload.core.manifest import Stored
 from lazyload.core.text import size
 from lazyload.errors import CheckpointError, damaged, past_limit
 from lazyload.formats.arrays import as_tensor, is_array
@@ -15,10 +16,10 @@ from lazyload.formats.tensor_file import Deferred
 from lazyload.formats.tree import SCALARS, as_mapping, is_tensor, key_text
 
 KeyPath = Tuple[Any, ...]
-Resolve = Callable[[Deferred, str], Tiled]
+Resolve = Callable[[Deferred, str], Expression]
 
 
-def resolve_now(tensor: Deferred, name: str) -> Tiled:
+def resolve_now(tensor: Deferred, name: str) -> Expression:
     return tensor.resolve(name)
 
 
@@ -83,8 +84,8 @@ class Flattener:
         self._branches[id(value)] = branch
         return branch
 
-    def flatten(self, root: Any, resolve: Resolve = resolve_now) -> dict[str, Tiled]:
-        tensors: dict[str, Tiled] = {}
+    def flatten(self, root: Any, resolve: Resolve = resolve_now) -> dict[str, Expression]:
+        tensors: dict[str, Expression] = {}
 
         def expand(branch: Branch, prefix: str) -> None:
             for text, item in branch.items:
@@ -178,7 +179,7 @@ def unflatten(name: str, leaves: Iterable[tuple[KeyPath, Any]]) -> dict[Any, Any
     return {step: finish(item) for step, item in top.items()}
 
 
-def check_expansion(name: str, tensors: Mapping[str, Tiled], stored_bytes: int) -> None:
+def check_expansion(name: str, tensors: Mapping[str, Expression], stored_bytes: int) -> None:
     """Refuses a little data that stands for a lot, through strides of 0 or repeated views."""
     total = sum([tensor.nbytes for tensor in tensors.values()]) - limits.EXPANSION_ALLOWANCE_BYTES
     if total <= limits.MAX_EXPANSION * stored_bytes:

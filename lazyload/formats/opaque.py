@@ -7,8 +7,9 @@ from contextlib import suppress
 from typing import Any
 
 from lazyload.core.dtypes import DType
+from lazyload.core.expression import Joined
 from lazyload.core.limits import MAX_NESTING
-from lazyload.core.manifest import Joined, Stored
+from lazyload.core.manifest import Stored
 from lazyload.formats.tensor_file import Deferred
 
 MAX_KEYWORDS = 256

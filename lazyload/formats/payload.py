@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any, Mapping, NamedTuple, Sequence
 
-from lazyload.core.manifest import Tiled
+from lazyload.core.expression import Expression
 from lazyload.core.text import listing
 from lazyload.errors import CheckpointError, damaged
 from lazyload.formats.flatten import Branch, Flattener, Resolve, check_expansion, resolve_now
@@ -26,7 +26,7 @@ LONE_TENSOR_NAME = "tensor"
 class Shard:
     """The weights of one rank, and what lay beside them."""
 
-    tensors: dict[str, Tiled]
+    tensors: dict[str, Expression]
     files: Sequence[TensorFile]
     key: str = ""
     others: Mapping[Any, Any] = field(default_factory=dict)  # as unpickled

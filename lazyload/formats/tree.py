@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from typing import Any, Mapping
 
-from lazyload.core.manifest import Joined, Stored
+from lazyload.core.expression import Joined
+from lazyload.core.manifest import Stored
 from lazyload.core.text import listing
 from lazyload.errors import CheckpointError
 from lazyload.formats.opaque import Opaque, attributes, members, plain

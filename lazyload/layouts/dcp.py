@@ -9,9 +9,9 @@ from functools import cached_property
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 from lazyload.core.dtypes import DType
+from lazyload.core.expression import Expression, Joined, Piece, join
 from lazyload.core.limits import MAX_INDEX_BYTES, MAX_NESTING
-from lazyload.core.manifest import Joined, Piece, Record, Shape, Stored, Tiled
-from lazyload.core.views import join
+from lazyload.core.manifest import Record, Shape, Stored
 from lazyload.errors import CheckpointError, cut_off, damaged
 from lazyload.formats import safetensors, torch_zip
 from lazyload.formats.flatten import Flattener, KeyPath, unflatten
@@ -22,6 +22,7 @@ from lazyload.formats.tensor_file import Deferred, TensorFile
 from lazyload.formats.unpickler import Unpickler, check_size, is_shape
 from lazyload.layouts.base import Layout, Query, count_ranks
 from lazyload.storage.base import Folder
+from lazyload.storage.names import is_safe_name
 from lazyload.storage.reader import Reader
 
 METADATA = ".metadata"
@@ -83,9 +84,9 @@ class _Chunked(Deferred):
     """A tensor whose chunks have not been looked into."""
 
     entry: str
-    read: Callable[[str], Tiled]
+    read: Callable[[str], Expression]
 
-    def resolve(self, name: str) -> Tiled:
+    def resolve(self, name: str) -> Expression:
         return self.read(self.entry)
 
 
@@ -98,7 +99,7 @@ class Distributed(Layout):
     def __init__(self, folder: Folder, query: Query) -> None:
         super().__init__(folder, query)
         self._metadata_files = _metadata_files(folder)
-        self._tensors: dict[str, Tiled] = {}
+        self._tensors: dict[str, Expression] = {}
 
     def key_path(self, name: str, saved: Any, is_tensor: bool) -> KeyPath | None:
         """Where an entry lay in the state dict; None to leave it out.
@@ -114,7 +115,7 @@ class Distributed(Layout):
         records = [record for file in files for record in file.records]
         chosen: dict[str, _Described] = {}
 
-        def describe(tensor: Deferred, name: str) -> Tiled:
+        def describe(tensor: Deferred, name: str) -> Expression:
             if not isinstance(tensor, _Chunked):
                 return tensor.resolve(name)
             _, whole, chunks = chosen[name] = self._find_chunks(tensor.entry)
@@ -187,7 +188,7 @@ class Distributed(Layout):
         found, files = self._read_all({location: name for name, location in locations.items()})
         return {name: found[location] for name, location in locations.items()}, files
 
-    def _read_tensor(self, name: str) -> Tiled:
+    def _read_tensor(self, name: str) -> Expression:
         """Reads all under the same top-level key with it, since one by one is slow on a network."""
         if name not in self._tensors:
             branch = self._paths[name][:-1][:1]
@@ -198,7 +199,7 @@ class Distributed(Layout):
 
     def _read_tensors(
         self, described: Mapping[str, _Described]
-    ) -> tuple[dict[str, Tiled], list[TensorFile]]:
+    ) -> tuple[dict[str, Expression], list[TensorFile]]:
         locations = {chunk.location: entry for entry, _, own in described.values() for chunk in own}
         found, files = self._read_all(locations)
         return {name: self._assemble(*each, found) for name, each in described.items()}, files
@@ -253,8 +254,8 @@ class Distributed(Layout):
         return Joined(dtype, shape, check_size(self.name, shape, dtype), ()), boxes
 
     def _assemble(
-        self, name: str, whole: Tiled, chunks: list[_Chunk], found: dict[_Location, Any]
-    ) -> Tiled:
+        self, name: str, whole: Expression, chunks: list[_Chunk], found: dict[_Location, Any]
+    ) -> Expression:
         pieces = []
         for origin, shape, location in chunks:
             view = found[location]
@@ -269,7 +270,7 @@ class Distributed(Layout):
         file, offset, nbytes = (
             location.get(key, -1) for key in ("relative_path", "offset", "length")
         )
-        if type(file) is not str or not is_shape((offset, nbytes)) or "/" in file or "\0" in file:
+        if not is_safe_name(file) or not is_shape((offset, nbytes)):
             raise self._invalid(name)
         if location.get("transform_descriptors"):
             raise self._unsupported("compression")

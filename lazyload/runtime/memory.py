@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any, Iterable, Sequence
 
 import torch
 
 from lazyload.errors import UsageError
+from lazyload.runtime import torch_private
 
 # DeepSpeed's zero.Init and accelerate replace torch.empty with one that picks another dtype or
 # device, and the engine writes to the pointer as it is.
@@ -39,7 +41,7 @@ def require_real_tensors() -> None:
 
 def address_of(tensor: torch.Tensor) -> int:
     """For a tensor that was made by `empty`, like one that was, or passed `is_backed`."""
-    address = tensor.data_ptr() if type(tensor) is torch.Tensor else 0
+    address = tensor.data_ptr() if type(tensor) is torch.Tensor or not is_wrapper(tensor) else 0
     if not address and tensor.numel():
         raise _no_memory(tensor)
     return address
@@ -65,6 +67,14 @@ def storage_of(tensor: torch.Tensor) -> Any:
     return tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else tensor.storage()
 
 
+def storage_id(tensor: torch.Tensor) -> int:
+    """The same for a tensor and its views. One without a storage has an id of its own."""
+    if not is_wrapper(tensor):
+        with suppress(RuntimeError):  # it is sparse, or a meta tensor of an old torch
+            return int(torch_private.storage_handle(storage_of(tensor)))
+    return id(tensor)
+
+
 def is_backed(tensor: torch.Tensor) -> bool:
     if not tensor.numel():
         return True
@@ -76,17 +86,23 @@ def is_backed(tensor: torch.Tensor) -> bool:
         return False
 
 
-def is_expanded(tensor: torch.Tensor) -> bool:
-    """Whether it has less memory than elements."""
-    if tensor.is_contiguous():
-        return False
-    return any(n > 1 and stride == 0 for n, stride in zip(tensor.shape, tensor.stride()))
+def may_overlap(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether two elements may share their memory, as in an expanded or an unfolded tensor."""
+    covered = 1
+    for stride, length in sorted(zip(strides, shape)):
+        if length > 1 and stride < covered:
+            return 0 not in shape
+        covered += (length - 1) * stride
+    return False
 
 
 def is_writable(tensor: torch.Tensor) -> bool:
     """Whether the engine may be given the memory of a tensor that is no wrapper."""
     is_plain = tensor.layout is torch.strided and not (tensor.is_conj() or tensor.is_neg())
-    return is_plain and not (tensor.is_quantized or is_expanded(tensor)) and is_backed(tensor)
+    if not is_plain or tensor.is_quantized:
+        return False
+    overlaps = not tensor.is_contiguous() and may_overlap(tensor.shape, tensor.stride())
+    return not overlaps and is_backed(tensor)
 
 
 def copy_bits(values: torch.Tensor, target: torch.Tensor) -> None:
