@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -16,9 +17,10 @@ import lazyload
 
 transformers = pytest.importorskip("transformers")
 
-from tiny_models import assert_same_model, save_tiny  # noqa: E402
+from tiny_models import IS_VERSION_4, assert_same_model, save_tiny  # noqa: E402
 
 AUTO = transformers.AutoModelForCausalLM
+OPTIONS = "PreTrainedModel._load_pretrained_model" if IS_VERSION_4 else "LoadStateDictConfig"
 MLA = {"num_key_value_heads": 4, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16}
 QUICK = {
     "LlamaForCausalLM": {},
@@ -115,8 +117,50 @@ def test_a_variant_of_bin_files_in_a_subfolder_with_no_dtype(llama, tmp_path, co
     (folder / "config.json").write_text(json.dumps(config))
     state = AUTO.from_pretrained(llama).half().state_dict()
     torch.save(state, folder / "pytorch_model.fp16.bin", _use_new_zipfile_serialization=is_zip)
-    actual, _ = compare(AUTO, tmp_path, subfolder="inner", variant="fp16")
+    actual, _ = compare(AUTO, tmp_path, subfolder="inner", variant="fp16", dtype="auto")
     assert actual.dtype is torch.float16
+
+
+def test_weights_that_were_saved_transposed_keep_their_strides(llama, tmp_path, compare):
+    state = AUTO.from_pretrained(llama, dtype=torch.float32).state_dict()
+    state = {name: tensor.t().contiguous().t() for name, tensor in state.items()}
+    torch.save(state, tmp_path / "pytorch_model.bin")
+    (tmp_path / "config.json").write_bytes((llama / "config.json").read_bytes())
+    for dtype in (torch.float32, torch.float16):
+        actual, expected = compare(AUTO, tmp_path, dtype=dtype)
+        assert [p.stride() for p in actual.parameters()] == [
+            p.stride() for p in expected.parameters()
+        ]
+
+
+def test_a_file_that_holds_more_than_tensors_is_left_to_transformers(
+    llama, tmp_path, compare, caplog
+):
+    state = AUTO.from_pretrained(llama).state_dict()
+    torch.save({**state, "epoch": 3, "ema": {"w": torch.ones(2)}}, tmp_path / "pytorch_model.bin")
+    (tmp_path / "config.json").write_bytes((llama / "config.json").read_bytes())
+    compare(AUTO, tmp_path, streams=False)
+    assert caplog.text.count("holds more than a dict of tensors") == 1
+
+
+def test_a_loader_that_goes_around_the_patched_function_is_reported(llama, caplog):
+    original = vars(transformers.PreTrainedModel)["_load_pretrained_model"]
+    around = type("Around", (transformers.LlamaForCausalLM,), {"_load_pretrained_model": original})
+    assert_same_model(lazyload.from_pretrained(around, llama), around.from_pretrained(llama))
+    assert "can't stream with the way in which transformers loads" in caplog.text
+
+
+def test_a_model_that_is_loaded_under_init_empty_weights(llama):
+    accelerate = pytest.importorskip("accelerate")
+    with accelerate.init_empty_weights():
+        loads = partial(lazyload.from_pretrained, AUTO), AUTO.from_pretrained
+        models = [load(llama, use_kernels=False) for load in loads]
+        with lazyload.lazy_state_dict(llama) as state:
+            norm = torch.nn.LayerNorm(64, bias=False)
+            norm.load_state_dict({"weight": state["model.norm.weight"]}, assign=True)
+    actual, expected = ([(type(p), p.device, p.dtype) for p in m.parameters()] for m in models)
+    assert actual == expected
+    assert (type(norm.weight), norm.weight.is_meta) == (torch.nn.Parameter, True)
 
 
 def test_another_head_another_config_and_a_device_map(llama, compare):
@@ -124,6 +168,49 @@ def test_another_head_another_config_and_a_device_map(llama, compare):
     config = transformers.AutoConfig.from_pretrained(llama, num_hidden_layers=1, vocab_size=300)
     compare(AUTO, llama, config=config, ignore_mismatched_sizes=True)
     compare(AUTO, llama, device_map="auto", dtype="float32")
+
+
+def test_the_path_as_a_keyword_or_none(llama):
+    cls, expected = transformers.LlamaForCausalLM, AUTO.from_pretrained(llama)
+    for keyword in ("path", "pretrained_model_name_or_path"):
+        assert_same_model(lazyload.from_pretrained(AUTO, **{keyword: llama}), expected)
+    given = {"config": expected.config, "state_dict": expected.state_dict()}
+    assert_same_model(
+        lazyload.from_pretrained(cls, None, **given), cls.from_pretrained(None, **given)
+    )
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4", "saved again", "fp8", "on disk"])
+def test_quantized_weights_beside_a_plain_config_are_refused(llama, tmp_path, kind):
+    file, options = tmp_path / "model.safetensors", {"ignore_mismatched_sizes": True}
+    lazyload.convert(llama, file, quantize="int4" if kind == "int4" else "int8")
+    (tmp_path / "config.json").write_bytes((llama / "config.json").read_bytes())
+    if kind in ("saved again", "fp8"):
+        narrow = torch.float8_e4m3fn if kind == "fp8" else torch.int8
+        state = {
+            n: t.to(narrow) if t.dtype is torch.int8 else t for n, t in load_file(file).items()
+        }
+        file.unlink()
+        torch.save(state, tmp_path / "pytorch_model.bin")
+    if kind == "on disk":
+        options["device_map"] = ON_DISK
+    for cls in (AUTO, transformers.AutoModel):
+        with refused("holds quantized weights, but its config names no quantization", "_scale"):
+            lazyload.from_pretrained(cls, tmp_path, **options)
+
+
+def test_a_model_that_has_the_scales_takes_quantized_weights(llama, tmp_path, compare):
+    class Quantized(transformers.LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            for name, layer in self.named_modules():
+                if name.endswith("_proj"):
+                    layer.weight = torch.nn.Parameter(layer.weight.to(torch.int8), False)
+                    layer.register_buffer("weight_scale", torch.empty(layer.out_features))
+
+    lazyload.convert(llama, tmp_path / "model.safetensors", quantize="int8")
+    (tmp_path / "config.json").write_bytes((llama / "config.json").read_bytes())
+    compare(Quantized, tmp_path)
 
 
 def test_an_adapter_brings_its_base_model(llama, tmp_path, compare):
@@ -192,8 +279,8 @@ def test_what_cannot_be_served_is_named(llama, monkeypatch):
     with refused("a class of transformers or diffusers", "load_into"):
         lazyload.from_pretrained(torch.nn.Linear, llama)
     lazyload.from_pretrained(AUTO, llama, verify=False, io="pread", buffer_size="1MiB")
-    monkeypatch.setattr("transformers.__version__", "4.57.1")
-    with refused("transformers from 5.* to before 6, and this is 4.57.1"):
+    monkeypatch.setattr("transformers.__version__", "4.56.2")
+    with refused("transformers from 4.57 .* to before 6, and this is 4.56.2"):
         lazyload.from_pretrained(AUTO, llama)
 
 
@@ -202,8 +289,8 @@ def test_what_cannot_be_served_is_named(llama, monkeypatch):
     [
         "PreTrainedModel._load_pretrained_model",
         "PreTrainedModel._load_pretrained_model(checkpoint_files)",
-        "LoadStateDictConfig(hf_quantizer)",
-        "LoadStateDictConfig(device_map)",
+        f"{OPTIONS}(hf_quantizer)",
+        f"{OPTIONS}(device_map)",
         "load_state_dict",
         "load_state_dict(map_location)",
         "is_deepspeed_zero3_enabled",
