@@ -2,8 +2,10 @@ from __future__ import annotations
 
 import argparse
 
+from lazyload.api.arguments import parse_reading
+from lazyload.api.options import ReadingOptions, names_in
+from lazyload.cli import common
 from lazyload.errors import UsageError
-from lazyload.patching.patch import Options
 from lazyload.patching.run import become_python
 
 SUMMARY = "run a Python script unchanged, with its checkpoints streamed"
@@ -15,19 +17,12 @@ EXAMPLES = """\
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "lazyload run [options] (SCRIPT | -m MODULE) [ARGS ...]"
-    parser.add_argument(
-        "--verify", action="store_true", help="check checksums, as is the default"
-    )
-    parser.add_argument("--no-verify", dest="verify", action="store_false", help="skip them")
-    parser.add_argument("--io", help="auto, mmap, pread or direct")
-    parser.add_argument("--buffer-size", metavar="SIZE", help="host memory for reads in flight")
-    parser.add_argument("--progress", action="store_true", help="show progress")
-    parser.add_argument("--no-progress", dest="progress", action="store_false", help="show none")
+    common.add_options(parser, *names_in(ReadingOptions))
+    parser.add_argument("--progress", action="store_true", default=None, help="show progress")
     parser.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments"
     )
     parser.add_argument("script", nargs=argparse.REMAINDER, help="a script, and its arguments")
-    parser.set_defaults(**Options()._asdict())
 
 
 def run(options: argparse.Namespace) -> int:
@@ -35,7 +30,5 @@ def run(options: argparse.Namespace) -> int:
     arguments += options.script
     if not arguments:
         raise UsageError("run needs a script, or -m and a module: lazyload run script.py ARGS...")
-    chosen = Options(options.verify, options.io, options.buffer_size, options.progress)
-    if (chosen.io, chosen.buffer_size) != (Options().io, Options().buffer_size):
-        chosen = chosen._replace(buffer_size=chosen.reading().buffer_bytes)
-    become_python(arguments, chosen)
+    chosen = common.read_options(options)
+    become_python(arguments, {**chosen, "buffer_size": parse_reading(chosen).buffer_bytes})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -172,7 +173,7 @@ class Engine:
         try:  # `file_errors` would add a tenth to a small copy's time
             return self._damage(native.run(self._native, copies, spans_to_finish, sink, self._tick))
         except native.FileError as error:
-            raise CheckpointError(str(error)) from None
+            raise _file_error(error) from None
 
     def _damage(self, checksums: bytes) -> list[Record]:
         if not checksums:
@@ -234,4 +235,11 @@ def file_errors() -> Iterator[None]:
     try:
         yield
     except native.FileError as error:
-        raise CheckpointError(str(error)) from None
+        raise _file_error(error) from None
+
+
+def _file_error(error: Exception) -> CheckpointError:
+    """A file that is held open is read through a link, which would tell the user nothing."""
+    return CheckpointError(
+        re.sub(r"/proc/self/fd/\d+", lambda m: os.path.realpath(m[0]), str(error))
+    )

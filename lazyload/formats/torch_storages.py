@@ -33,11 +33,12 @@ class SavedStorage:
     record: Record
     dtype: DType  # of its tensors
     name: str = ""  # of its first tensor
-    other_uses: int = 0  # those that are not known to be an ordinary tensor's
+    uses: int = 0
+    ordinary_uses: int = 0
 
     @property
     def is_ordinary(self) -> bool:
-        return not self.other_uses
+        return self.uses == self.ordinary_uses
 
     def as_tensor(self) -> Stored:
         nbytes = self.record.nbytes
@@ -80,12 +81,14 @@ class _StorageUnpickler(Unpickler):
             return identity[1]
         _, dtype, key, _, count, *view = identity
         record = self._records.get(key)
-        if type(dtype) is not DType or record is None:
-            raise NotStreamable("one of its storages is missing, or of an unknown kind")
+        if type(dtype) is not DType:
+            raise NotStreamable("one of its storages is of an unknown kind")
+        if record is None:
+            raise damaged(self._name, f"the record of storage {key!r:.200} is missing")
         if type(count) is not int or count * dtype.itemsize != record.nbytes:
             raise damaged(self._name, f"the size of storage {key!r:.200} does not match its pickle")
         storage = self.storages.setdefault(key, SavedStorage(record, dtype))
-        storage.other_uses += 1
+        storage.uses += 1
         return _Use(storage, dtype if not any(view) else None)
 
     def _stand_in(self, label: str) -> Any:
@@ -165,7 +168,7 @@ def _claim(path: str, tensor: Opaque, hidden: list[Any], seen: set[int]) -> bool
     seen.add(id(use))
     hidden += attributes
     storage.dtype, storage.name = dtype, storage.name or path or "tensor"
-    storage.other_uses -= 1
+    storage.ordinary_uses += 1
     return True
 
 
@@ -178,7 +181,7 @@ def _disclaim(pending: list[Any]) -> None:
             continue
         seen.add(id(value))
         if type(value) is _Use:
-            value.storage.other_uses += 1
+            value.storage.uses += 1
         elif isinstance(value, Opaque):
             pending += (value.arguments, value.state, value.entries, value.members)
         elif isinstance(value, dict):

@@ -6,7 +6,7 @@ import inspect
 import threading
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial, wraps
+from functools import lru_cache, partial, wraps
 from typing import Any, Callable, Iterator
 
 Replacement = Callable[..., Any]  # takes the original function, and then the call's arguments
@@ -48,7 +48,9 @@ class Patch:
         with _lock:
             if not self._users:
                 self._original = inspect.getattr_static(self._owner, self._name)
-                setattr(self._owner, self._name, self._wrap(self._original))
+                self._is_inherited = self._name not in vars(self._owner)
+                self._wrapper = self._wrap(self._original)
+                setattr(self._owner, self._name, self._wrapper)
             self._users += 1
         try:
             yield
@@ -56,7 +58,16 @@ class Patch:
             with _lock:
                 self._users -= 1
                 if not self._users:
-                    setattr(self._owner, self._name, self._original)
+                    self._restore()
+
+    def _restore(self) -> None:
+        """If the program has wrapped our function in turn, its own stays, and ours steps aside."""
+        if vars(self._owner).get(self._name) is not self._wrapper:
+            return
+        if self._is_inherited:
+            delattr(self._owner, self._name)
+        else:
+            setattr(self._owner, self._name, self._original)
 
     def _wrap(self, original: Any) -> Any:
         is_method = isinstance(original, (staticmethod, classmethod))
@@ -69,7 +80,28 @@ class Patch:
                 return function(*args, **kwargs)
             return replacement(function, *args, **kwargs)
 
+        if isinstance(original, type):
+            return _as_class(original, either)
         return type(original)(either) if is_method else either
+
+
+@lru_cache(None)
+def patch_of(owner: Any, name: str) -> Patch:
+    """For an owner that can't be imported until the patch is needed."""
+    return Patch(owner, name)
+
+
+def _as_class(original: type, make: Callable[..., Any]) -> type:
+    """Programs also use a class in annotations and in `isinstance`."""
+
+    class StandIn(type):
+        def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
+            return make(*args, **kwargs)
+
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, original)
+
+    return StandIn(original.__name__, (), {"__doc__": original.__doc__, "__wrapped__": original})
 
 
 @contextmanager

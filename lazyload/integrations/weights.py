@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Iterable, Mapping, Sequence
 
 from lazyload.api.lazy import as_lazy
+from lazyload.core import totals
 from lazyload.core.collector import collector_paused
 from lazyload.core.text import log
 from lazyload.engine.engine import ReadOptions
@@ -42,7 +43,6 @@ class Weights:
     stubs: Stubs = field(default_factory=dict)
     warned: set[str] = field(default_factory=set)
     was_asked: bool = field(default=False, init=False)  # whether a model came for its weights
-    streamed_bytes: int = field(default=0, init=False)
 
     def open(self, files: Iterable[str]) -> LazyStateDict:
         return self._as_lazy(self._specs(files, must_be_flat=False), self.progress)
@@ -82,7 +82,7 @@ class Weights:
         if obstacle:
             self._leave_to_framework(files, obstacle)
             return None
-        self.streamed_bytes += distinct_bytes(specs)
+        totals.add(distinct_bytes(specs))
         return self._as_lazy(specs, self.progress)
 
     def warn_of(self, obstacle: str) -> None:

@@ -67,6 +67,9 @@ class Reader:
         is_checked = self.is_strict and not cast_refusal(tensor.dtype, target)
         return cast(tensor, dtype, is_checked or engine_casts(tensor.dtype, dtype))
 
+    def before_whole_read(self, buffer: Any) -> None:
+        """An operation is about to read all of a buffer. A subclass may give it memory instead."""
+
     def check_copy(self, name: str, source: DType, target: torch.dtype) -> None:
         if self.is_strict and (refusal := cast_refusal(source, target)):
             raise CheckpointError(f"{name!r} is {source}, and is copied to {target} ({refusal}).")

@@ -5,14 +5,13 @@ from __future__ import annotations
 import mmap
 import os
 import weakref
-from collections import Counter
 from dataclasses import replace
-from math import prod
 from typing import TYPE_CHECKING, Any, Callable, Iterable
 
 import torch
 
 from lazyload.api.arguments import parse_reading
+from lazyload.core.expression import Expression
 from lazyload.core.manifest import Source, Stored
 from lazyload.distributed.group import may_have_neighbours
 from lazyload.engine.engine import Engine
@@ -25,7 +24,7 @@ from lazyload.runtime import devices
 if TYPE_CHECKING:
     from lazyload.api.options import Options
     from lazyload.engine.executor import Executor
-    from lazyload.lazy.buffer import View
+    from lazyload.lazy.buffer import Buffer
 
 # Without it, the kernel refuses a private mapping that is larger than the host's memory.
 MAP_NORESERVE = 0x4000
@@ -41,30 +40,38 @@ class FileReader(Reader):
         progress = show_progress("loading", distinct_bytes(specs), bool(options.get("progress")))
         super().__init__(specs, reading, progress)
         weakref.finalize(self, progress.close)
-        self._keeps_rereads, self._first_pid = keeps_rereads, os.getpid()
-        self._elements_read: Counter[object] = Counter()
+        self.keeps_rereads, self._first_pid = keeps_rereads, os.getpid()
         self._mappings: dict[Source, mmap.mmap] = {}
 
-    def should_keep(self, view: View) -> bool:
-        """Once operations have read more elements of a buffer than it has."""
-        buffer = view.buffer
-        if not self._keeps_rereads or buffer.real is not None:
-            return False
-        self._elements_read[buffer.source] += prod(view.geometry.shape)
-        is_reread = self._elements_read[buffer.source] > buffer.count
+    def before_whole_read(self, buffer: Buffer) -> None:
+        """A DataLoader's workers would have shared their parent's memory. They share the file's."""
         spec = self._specs.get(buffer.name)
         is_as_saved = spec and spec.tensor is buffer.source and buffer.device.type == "cpu"
-        if is_as_saved and os.getpid() != self._first_pid and (is_reread or view.covers_buffer):
-            # A DataLoader's workers would have shared their parent's memory. They share the file's.
+        if is_as_saved and os.getpid() != self._first_pid and buffer.real is None:
             mapped = self.mapped(buffer.name)
             if mapped is not None:
                 self.check([buffer.name])
                 buffer.real = mapped.view(-1)
-        return is_reread
 
     def mapped(self, name: str) -> torch.Tensor | None:
         """Writes to it stay in this process. None unless its values lie in a local file as is."""
         tensor = self._specs[name].tensor
+        flat = self._map(tensor, devices.torch_dtype(tensor.dtype, name), tensor.dtype.itemsize)
+        with torch.inference_mode(False):
+            return None if flat is None else flat.view(tensor.shape).detach()
+
+    def mapped_bytes(self, name: str) -> torch.Tensor | None:
+        """These need not be aligned."""
+        return self._map(self._specs[name].tensor, torch.uint8, 1)
+
+    def check(self, names: Iterable[str]) -> None:
+        """Reads these against their checksums, since nothing sees a mapped tensor being read."""
+        specs = [self._specs[name] for name in names]
+        if specs and self._options.verify:
+            with Engine(specs, self._options, self._progress) as engine:
+                engine.finish()
+
+    def _map(self, tensor: Expression, dtype: torch.dtype, itemsize: int) -> torch.Tensor | None:
         if type(tensor) is not Stored or tensor.byte_strides or tensor.fixes or not tensor.nbytes:
             return None
         source = tensor.record.source
@@ -72,7 +79,7 @@ class FileReader(Reader):
             return None
         path = source.extents[0].path
         offset = source.extents[0].offset + tensor.record.offset + tensor.offset_bytes
-        if not isinstance(path, HeldPath) or offset % tensor.dtype.itemsize:
+        if not isinstance(path, HeldPath) or offset % itemsize:
             return None
         if source not in self._mappings:
             try:
@@ -81,17 +88,9 @@ class FileReader(Reader):
                     self._mappings[source] = mmap.mmap(file.fileno(), 0, flags)
             except OSError:  # a limit on the address space, or a mount that maps no files
                 return None
-        dtype, count = devices.torch_dtype(tensor.dtype, name), prod(tensor.shape)
+        count = tensor.nbytes // itemsize
         with torch.inference_mode(False):
-            flat = torch.frombuffer(self._mappings[source], dtype=dtype, count=count, offset=offset)
-            return flat.view(tensor.shape).detach()
-
-    def check(self, names: Iterable[str]) -> None:
-        """Reads these against their checksums, since nothing sees a mapped tensor being read."""
-        specs = [self._specs[name] for name in names]
-        if specs and self._options.verify:
-            with Engine(specs, self._options, self._progress) as engine:
-                engine.finish()
+            return torch.frombuffer(self._mappings[source], dtype=dtype, count=count, offset=offset)
 
     def _use(self, action: Callable[[Executor], Any]) -> None:
         own = weakref.ref(self)

@@ -8,24 +8,24 @@ import os
 import pickle
 import re
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from io import BufferedReader
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Callable
 
 from lazyload.api.arguments import parse_reading, parse_source
+from lazyload.api.options import Options, ReadingOptions, takes
 from lazyload.core.manifest import Source
 from lazyload.core.text import log, printable
 from lazyload.errors import CheckpointError, RemoteError, UsageError
 from lazyload.formats import HEAD_BYTES, open_file, safetensors, torch_legacy, torch_zip
 from lazyload.formats.torch_storages import NotStreamable
-from lazyload.integrations.patches import Patch
+from lazyload.integrations.patches import patch_of
 from lazyload.layouts import open_layout
 from lazyload.layouts.base import Layout, Query
 from lazyload.layouts.single import SingleFile
 from lazyload.patching.held_files import hold_in_place
 from lazyload.patching.loaders import name_of, regular_file
-from lazyload.api.options import Options, ReadingOptions, takes
 from lazyload.storage import scheme_of
 from lazyload.storage.local import LOCAL
 from lazyload.storage.locate import locate
@@ -139,13 +139,15 @@ def _torch_load(name: str, map_location: Any, weights_only: bool, file: Any) -> 
     from lazyload.runtime.torch_private import VERSION
 
     load = inspect.unwrap(torch.serialization.load)  # not the one that `patch` puts there
-    trusting = {"weights_only": False} if "weights_only" in inspect.signature(load).parameters else {}
+    trusting = (
+        {"weights_only": False} if "weights_only" in inspect.signature(load).parameters else {}
+    )
     if not weights_only:
         return load(file, map_location, **trusting)
     try:
         if VERSION >= SAFE_TORCH:
             return load(file, map_location, weights_only=True)
-        with _jit_loader().applied(partial(_refuse_program, name)):
+        with patch_of(torch.jit, "load").applied(partial(_refuse_program, name)):
             return load(file, map_location, restricted_pickle, **trusting)
     except pickle.UnpicklingError as error:
         named = re.search(r"GLOBAL (\S+)", str(error))
@@ -155,13 +157,6 @@ def _torch_load(name: str, map_location: Any, weights_only: bool, file: Any) -> 
             f"{name} is refused: {cause.splitlines()[0][:300]}. If you trust the file, pass "
             "weights_only=False, which runs its code."
         ) from None
-
-
-@lru_cache(None)
-def _jit_loader() -> Patch:
-    import torch
-
-    return Patch(torch.jit, "load")
 
 
 def _refuse_program(name: str, *_: Any, **__: Any) -> None:

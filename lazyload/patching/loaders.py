@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import io
 import os
 import stat
@@ -12,17 +11,16 @@ from functools import lru_cache, partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Callable, Iterator
 
+from lazyload.core import totals
 from lazyload.core.limits import MIN_STREAMED_BYTES
 from lazyload.core.text import log, printable, size
 from lazyload.errors import CheckpointError
-from lazyload.integrations.patches import Patch
-from lazyload.patching import totals
+from lazyload.integrations.patches import patch_of
 
 if TYPE_CHECKING:
     from lazyload.api.options import Options
 
 TORCH_FRAMEWORKS = ("pt", "torch", "pytorch")
-_patch_of = lru_cache(None)(Patch)
 
 
 @contextmanager
@@ -32,7 +30,7 @@ def streaming_torch(options: Options) -> Iterator[None]:
     with ExitStack() as stack:
         load = partial(_torch_load, options, _keeper(stack))
         for module in (torch, torch.serialization):
-            stack.enter_context(_patch_of(module, "load").applied_everywhere(load))
+            stack.enter_context(patch_of(module, "load").applied_everywhere(load))
         torch.load.__module__ = "torch"  # where pickle must find it, for `pool.map(torch.load, …)`
         yield
 
@@ -42,10 +40,11 @@ def streaming_safetensors(options: Options, module: ModuleType) -> Iterator[None
     """`load_file` calls the `safe_open` of its module, and so streams however it was imported."""
     with ExitStack() as stack:
         package = sys.modules["safetensors"]
+        # Imported inside the block, it has taken the stand-in, which would outlive the block.
         if module is not package and module.safe_open is package.safe_open:
-            vars(module)["safe_open"] = inspect.unwrap(module.safe_open)  # imported in the block
+            vars(module)["safe_open"] = getattr(module.safe_open, "__wrapped__", module.safe_open)
         open_file = partial(_safe_open, options, _keeper(stack))
-        stack.enter_context(_patch_of(module, "safe_open").applied_everywhere(open_file))
+        stack.enter_context(patch_of(module, "safe_open").applied_everywhere(open_file))
         yield
 
 
@@ -90,7 +89,12 @@ def _torch_load(
 
 
 def _safe_open(
-    options: Options, start_keeping: Callable[[], None], safe_open: Any, /, *args: Any, **kwargs: Any
+    options: Options,
+    start_keeping: Callable[[], None],
+    safe_open: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     given = {**dict(zip(("filename", "framework", "device"), args)), **kwargs}
     file = given.get("filename")
@@ -122,7 +126,9 @@ def regular_file(file: Any) -> tuple[str | None, int]:
             file = f"/proc/self/fd/{file.fileno()}"
         if isinstance(file, (str, os.PathLike)):
             status = os.stat(file)
-            return (os.fsdecode(file), status.st_size) if stat.S_ISREG(status.st_mode) else (None, 0)
+            return (
+                (os.fsdecode(file), status.st_size) if stat.S_ISREG(status.st_mode) else (None, 0)
+            )
     except (OSError, ValueError):  # the original function says what is wrong
         return None, 0
     return None, sys.getsizeof(file) if type(file) is io.BytesIO else 0

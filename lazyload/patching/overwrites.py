@@ -5,6 +5,7 @@ The path is given a new file. The tensors keep the old one, which they hold open
 
 from __future__ import annotations
 
+import importlib
 import os
 import shutil
 import stat
@@ -16,7 +17,7 @@ from typing import Any, ContextManager, Iterator
 
 from lazyload.core.limits import MIN_STREAMED_BYTES
 from lazyload.errors import CheckpointError
-from lazyload.integrations.patches import Patch
+from lazyload.integrations.patches import patch_of
 
 # By device and inode. A file stays here after its tensors are gone, since the job's other ranks
 # may still refer to it.
@@ -31,11 +32,14 @@ def protect(status: os.stat_result) -> None:
 
 def guarding_torch() -> ContextManager[None]:
     """torch opens the file in C++. Its legacy format, and torch 1.12, use Python's `open`."""
-    return _torch_writer().applied_everywhere(_open_zip_writer)
+    from lazyload.runtime.torch_private import place_of
+
+    return patch_of(*place_of("open_zip_writer")).applied_everywhere(_open_zip_writer)
 
 
 def guarding_safetensors() -> ContextManager[None]:
-    return _safetensors_writer().applied_everywhere(_serialize_file)
+    module = importlib.import_module("safetensors.torch")
+    return patch_of(module, "serialize_file").applied_everywhere(_serialize_file)
 
 
 @lru_cache(None)
@@ -43,20 +47,6 @@ def _guard_for_good() -> None:
     sys.addaudithook(_audit)
     _guards.enter_context(guarding_torch())
     _guards.enter_context(guarding_safetensors())
-
-
-@lru_cache(None)
-def _torch_writer() -> Patch:
-    from lazyload.runtime import torch_private
-
-    return Patch(*torch_private.place_of("open_zip_writer"))
-
-
-@lru_cache(None)
-def _safetensors_writer() -> Patch:
-    import safetensors.torch
-
-    return Patch(safetensors.torch, "serialize_file")
 
 
 @contextmanager

@@ -12,7 +12,7 @@ import sys
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, NoReturn, Sequence
 
-from lazyload.patching import totals
+from lazyload.core import totals
 from lazyload.patching.libraries import patched
 
 if TYPE_CHECKING:

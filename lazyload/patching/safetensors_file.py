@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, Callable, Mapping
 import torch
 
 from lazyload import lazy
+from lazyload.core import totals
 from lazyload.core.collector import collector_paused
 from lazyload.errors import UsageError
 from lazyload.formats import open_file
 from lazyload.formats.torch_storages import NotStreamable
-from lazyload.patching import totals
 from lazyload.patching.held_files import hold
 from lazyload.patching.tensors import Tensors
 from lazyload.runtime import devices

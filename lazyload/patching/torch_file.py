@@ -1,7 +1,7 @@
 """Lets torch.load unpickle a file, and gives it the storages.
 
 So the arguments, the allowed classes, the warnings and every object are torch's own. A storage that
-can be lazy is given as a meta storage, and its tensors are exchanged for lazy ones afterwards.
+can be lazy is given without values, and its tensors are exchanged for lazy ones afterwards.
 """
 
 from __future__ import annotations
@@ -11,20 +11,22 @@ import os
 import pickle
 import sys
 from collections import OrderedDict
-from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any, Callable
+from contextlib import contextmanager
+from functools import partial, partialmethod
+from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 import torch
 
 from lazyload import lazy
+from lazyload.core import totals
 from lazyload.core.collector import collector_paused
 from lazyload.core.manifest import Source
 from lazyload.core.text import log, name_tensors, printable, size
 from lazyload.core.views import Geometry
-from lazyload.formats.torch_storages import NotStreamable, read_storages
-from lazyload.integrations.patches import Patch, by_name
+from lazyload.errors import CheckpointError
+from lazyload.formats.torch_storages import NotStreamable, SavedStorage, read_storages
+from lazyload.integrations.patches import by_name, patch_of
 from lazyload.lazy.buffer import Buffer
-from lazyload.patching import totals
 from lazyload.patching.held_files import HeldPath
 from lazyload.patching.tensors import Tensors, empty_storage, lazy_tensor
 from lazyload.runtime import devices, memory, torch_private
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
     from lazyload.api.options import Options
 
 Restore = Callable[[Any, str], Any]  # torch's: puts a storage where map_location says
+_HOOKS = ("zip_loader", "legacy_loader", "storage_restorer")
 _META = torch.device("meta")
 _DESCRIBING = frozenset(
     ("__class__", "cpu", "device", "element_size", "is_cuda", "is_sparse", "nbytes", "size")
@@ -47,20 +50,23 @@ class TorchFile:
         endianness = getattr(torch.serialization, "get_default_load_endianness", lambda: None)()
         if sys.byteorder != "little" or getattr(endianness, "name", "") == "BIG":
             raise NotStreamable("torch would swap its bytes")
-        self._hooks = _hooks()
+        self._hooks = [patch_of(*torch_private.place_of(name)) for name in _HOOKS]
         with collector_paused():
-            self._source, (self._storages, self._legacy_head) = source, read_storages(source)
-            names: dict[str, str] = {}
-            for key, storage in self._storages.items():
-                is_new = storage.name and storage.name not in names
-                names[storage.name if is_new else f"{storage.name} (storage {key})".strip()] = key
-            self._names = {key: name for name, key in names.items()}
-            stored = {name: self._storages[key].as_tensor() for name, key in names.items()}
+            self._source, (storages, self._legacy_head) = source, read_storages(source)
+            self._saved: dict[str, SavedStorage] = {}  # by names that mean something to the user
+            for key, saved in storages.items():
+                is_new = saved.name and saved.name not in self._saved
+                self._saved[saved.name if is_new else f"{saved.name} (storage {key})".strip()] = (
+                    saved
+                )
+            self._names = dict(zip(storages, self._saved))
+            stored = {name: saved.as_tensor() for name, saved in self._saved.items()}
             self._tensors = Tensors(stored, options, is_open_ended)
         self._is_started, self._is_callable, self._is_usual_pickle = False, False, True
         self._coming: list[str] = []  # the keys of the storages that torch is about to restore
         self._restored: dict[str, Any] = {}
-        self._buffers: dict[int, Buffer] = {}  # by the meta storages that stand for them
+        self._buffers: dict[int, Buffer] = {}  # by the storages that stand for them
+        self._tensors_due = 0  # how many of those storages' tensors are yet to be exchanged
         self._mapped: list[str] = []
         self._read: list[str] = []
 
@@ -75,9 +81,14 @@ class TorchFile:
             result = torch_load(str(path) if is_whole_file else stream)
         self._tensors.reader.check(self._mapped)
         if self._buffers:
-            result = _exchange(result, self._lazy_for)
+            result = _Exchange(self._lazy_for).apply(result)
+        if self._tensors_due:
+            raise CheckpointError(
+                f"{self._source.name}: torch did not build the tensors that the file describes. "
+                "Some library may have altered torch's loader. Load this file without lazyload."
+            )
         if hasattr(file, "seek"):
-            records = [storage.record for storage in self._storages.values()]
+            records = [storage.record for storage in self._saved.values()]
             ends = [record.offset + record.nbytes for record in records]
             file.seek(max(ends, default=self._source.nbytes))
         self._report()
@@ -86,12 +97,14 @@ class TorchFile:
     def _load_zip(self, call: Any, given: dict[str, Any]) -> Any:
         if self._is_started or given.get("overall_storage") is not None:
             return call()  # an object loads a file of its own, or torch maps this one
-        return self._unpickle(partial(call, zip_file=_Archive(given["zip_file"], self._coming)), given)
+        return self._unpickle(
+            partial(call, zip_file=_Archive(given["zip_file"], self._coming)), given
+        )
 
     def _load_legacy(self, call: Any, given: dict[str, Any]) -> Any:
         if self._is_started or self._legacy_head is None:
             return call()
-        self._coming += reversed(self._storages)
+        self._coming += reversed(self._names)
         return self._unpickle(partial(call, f=io.BytesIO(self._legacy_head)), given)
 
     def _unpickle(self, call: Callable[[], Any], given: dict[str, Any]) -> Any:
@@ -120,7 +133,7 @@ class TorchFile:
 
     def _storage(self, key: str, place: Callable[[Any], Any]) -> Any:
         name, tensors = self._names[key], self._tensors
-        may_wait = self._storages[key].is_ordinary and self._is_usual_pickle
+        may_wait = self._saved[name].is_ordinary and self._is_usual_pickle
         if not lazy.is_supported():
             return place(self._in_host_memory(name))
         if self._is_callable:
@@ -129,25 +142,21 @@ class TorchFile:
         if device.type == "meta":
             return empty_storage(tensors.specs[name].nbytes, _META)
         if may_wait and tensors.can_be_lazy(name, device):
-            return self._meta_storage(name, device)
+            return self._stand_in(name, device)
         return place(self._read_now(name, device if device.type == "cuda" else devices.CPU))
 
     def _call_map_location(self, name: str, place: Callable[[Any], Any], may_wait: bool) -> Any:
         """The function gets the values. If it returns them without a look, they stay unread."""
         is_lazy = may_wait and self._tensors.can_be_lazy(name, devices.CPU)
-        mapped = self._tensors.reader.mapped(name) if is_lazy else None
+        mapped = self._tensors.reader.mapped_bytes(name) if is_lazy else None
         if mapped is None:
             return place(self._read_now(name, devices.CPU))
         storage = torch_private.untyped_storage(mapped)
-        address, kind, used = storage.data_ptr(), type(storage), set()
-        storage.__class__ = _watching(kind)
-        vars(storage)["used"] = used
-        try:
+        address = storage.data_ptr()
+        with _watched(storage) as used:
             result = place(storage)
-        finally:
-            storage.__class__ = kind
-        if result is storage and used <= {"__dict__", *_DESCRIBING}:
-            return self._meta_storage(name, devices.CPU)
+        if result is storage and used <= _DESCRIBING:
+            return self._stand_in(name, devices.CPU)
         self._mapped.append(name)
         return storage.clone() if result is storage and storage.data_ptr() == address else result
 
@@ -162,16 +171,20 @@ class TorchFile:
         self._read.append(name)
         return torch_private.untyped_storage(self._tensors.read(name, device))
 
-    def _meta_storage(self, name: str, device: torch.device) -> Any:
-        storage = empty_storage(self._tensors.specs[name].nbytes, _META)
-        self._buffers[torch_private.storage_identity(storage)] = self._tensors.buffer(name, device)
+    def _stand_in(self, name: str, device: torch.device) -> Any:
+        """The legacy loader would not share a meta storage, so it gets untouched memory."""
+        kind = _META if self._legacy_head is None else devices.CPU
+        storage = empty_storage(self._tensors.specs[name].nbytes, kind)
+        self._buffers[torch_private.storage_handle(storage)] = self._tensors.buffer(name, device)
+        self._tensors_due += self._saved[name].ordinary_uses
         return storage
 
     def _lazy_for(self, tensor: torch.Tensor) -> torch.Tensor:
-        storage = tensor.untyped_storage() if tensor.is_meta else None
-        buffer = storage is not None and self._buffers.get(torch_private.storage_identity(storage))
+        storage = tensor.untyped_storage() if tensor.layout is torch.strided else None
+        buffer = storage is not None and self._buffers.get(torch_private.storage_handle(storage))
         if not buffer:
             return tensor
+        self._tensors_due -= 1
         geometry = Geometry(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
         result = lazy_tensor(buffer, geometry)
         if type(tensor) is torch.nn.Parameter:
@@ -196,15 +209,6 @@ class TorchFile:
                 size(read_bytes),
                 name_tensors(self._read),
             )
-
-
-@lru_cache(None)
-def _hooks() -> tuple[Patch, Patch, Patch]:
-    zip_loader, legacy_loader, restorer = (
-        Patch(*torch_private.place_of(name))
-        for name in ("zip_loader", "legacy_loader", "storage_restorer")
-    )
-    return zip_loader, legacy_loader, restorer
 
 
 class _Archive:
@@ -233,49 +237,60 @@ class SourceFile(Reader):
         return True
 
 
-@lru_cache(None)
-def _watching(kind: type) -> type:
-    """A storage's class, which adds the name of all that is used of it to its set `used`."""
+@contextmanager
+def _watched(storage: Any) -> Iterator[set[str]]:
+    """Gives the names of the attributes and methods that are used inside the block."""
+    kind, used = type(storage), set()
 
-    def get(storage: Any, name: str) -> Any:
-        object.__getattribute__(storage, "used").add(name)
-        return object.__getattribute__(storage, name)
+    def get(self: Any, name: str) -> Any:
+        used.add(name)
+        return kind.__getattribute__(self, name)
 
-    def special(name: str) -> Any:
-        return lambda storage, *args: (storage.used.add(name), getattr(kind, name)(storage, *args))[1]
+    def index(self: Any, name: str, *args: Any) -> Any:
+        used.add(name)
+        return getattr(kind, name)(self, *args)
 
-    methods = {name: special(name) for name in ("__getitem__", "__setitem__")}
-    return type(kind.__name__, (kind,), {"__slots__": (), "__getattribute__": get, **methods})
+    methods: dict[str, Any] = {n: partialmethod(index, n) for n in ("__getitem__", "__setitem__")}
+    methods["__getattribute__"] = get
+    storage.__class__ = type(kind.__name__, (kind,), {"__slots__": (), **methods})
+    try:
+        yield used
+    finally:
+        storage.__class__ = kind
 
 
 def _at(restore: Restore, location: str, storage: Any) -> Any:
     return restore(storage, location)
 
 
-def _exchange(root: Any, other: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+class _Exchange:
     """Puts `other(tensor)` for each tensor in the dicts, lists and tuples, which may be shared."""
-    done: dict[int, tuple[Any, Any]] = {}  # the old object is kept, so that its id stays its own
-    pending: list[Any] = []
 
-    def visit(value: Any) -> Any:
+    def __init__(self, other: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        self._other = other
+        self._done: dict[int, tuple[Any, Any]] = {}  # with the old object, so that its id stays
+        self._pending: list[Any] = []
+
+    def apply(self, root: Any) -> Any:
+        with collector_paused():
+            root = self._visit(root)
+            while self._pending:
+                container = self._pending.pop()
+                for key in range(len(container)) if type(container) is list else list(container):
+                    container[key] = self._visit(container[key])
+        return root
+
+    def _visit(self, value: Any) -> Any:
         kind = type(value)
         if kind not in (dict, OrderedDict, list, tuple, torch.Tensor, torch.nn.Parameter):
             return value
-        if id(value) not in done:
+        if id(value) not in self._done:
             new = value
             if isinstance(value, torch.Tensor):
-                new = other(value)
+                new = self._other(value)
             elif kind is not tuple:
-                pending.append(value)
-            elif any(visit(item) is not item for item in value):
-                new = tuple(map(visit, value))
-            done[id(value)] = value, new
-        return done[id(value)][1]
-
-    with collector_paused():
-        root = visit(root)
-        while pending:
-            container = pending.pop()
-            for key in range(len(container)) if type(container) is list else list(container):
-                container[key] = visit(container[key])
-    return root
+                self._pending.append(value)
+            elif any(self._visit(item) is not item for item in value):
+                new = tuple(map(self._visit, value))
+            self._done[id(value)] = value, new
+        return self._done[id(value)][1]

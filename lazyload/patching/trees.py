@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lazyload import lazy
+from lazyload.core import totals
 from lazyload.core.expression import Expression, sources_of
 from lazyload.core.manifest import Inflated, Source
 from lazyload.core.text import log, printable
 from lazyload.formats.torch_storages import NotStreamable
-from lazyload.patching import totals
 from lazyload.patching.held_files import hold_in_place
 from lazyload.patching.tensors import Tensors, empty_storage
 from lazyload.planning.specs import distinct_bytes

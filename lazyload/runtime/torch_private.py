@@ -26,21 +26,17 @@ _GLOBALS = {
     "count_dispatch_modes": "torch:_C._len_torch_dispatch_stack",
     "fix_weakref": "torch:Tensor._fix_weakref",
     "forbid_data_ptr": "torch:_C._set_throw_on_mutable_data_ptr",
+    "has_kernel": "torch:_C._dispatch_has_kernel_for_dispatch_key",
+    "is_view": "torch:Tensor._is_view",
     "legacy_loader": "torch.serialization:_legacy_load",
     "make_subclass": "torch:Tensor._make_subclass",
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
     "no_subclass_functions": "torch:_C.DisableTorchFunctionSubclass",
+    "no_torch_function": "torch:_C._disabled_torch_function_impl",
     "open_zip_writer": "torch.serialization:_open_zipfile_writer",
     "parse_to": "torch:_C._nn._parse_to",
-    "storage_restorer": "torch.serialization:_get_restore_location",
-    "has_kernel": "torch:_C._dispatch_has_kernel_for_dispatch_key",
-    "is_view": "torch:Tensor._is_view",
-    "make_subclass": "torch:Tensor._make_subclass",
-    "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
-    "no_subclass_functions": "torch:_C.DisableTorchFunctionSubclass",
-    "no_torch_function": "torch:_C._disabled_torch_function_impl",
-    "parse_to": "torch:_C._nn._parse_to",
     "set_creation_meta": "torch:_C._autograd._set_creation_meta",
+    "storage_restorer": "torch.serialization:_get_restore_location",
     "swap_tensor_impl": "torch:_C._swap_tensor_impl",
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_map_only": "torch.utils._pytree:tree_map_only",
@@ -88,7 +84,6 @@ def _attribute(owner: str, name: str) -> Callable[[Any], Any]:
 
 own_buffers = _attribute("Module", "_buffers")
 own_parameters = _attribute("Module", "_parameters")
-storage_identity = _attribute("UntypedStorage", "_cdata")
 run_kernel = _attribute("OpOverload", "_op_dk")
 schema_of = _attribute("OpOverload", "_schema")
 

@@ -26,7 +26,7 @@ from support import (
     without_test_folders,
 )
 
-from lazyload.cli import COMMANDS
+from lazyload.cli.commands import COMMANDS
 
 
 @pytest.fixture

@@ -25,7 +25,12 @@ def path(tmp_path):
 
 @pytest.fixture
 def safe_path(tmp_path):
-    tensors = {"z": ballast(), "a": torch.rand(3).half(), "one": torch.tensor(1), "no": torch.ones(0)}
+    tensors = {
+        "z": ballast(),
+        "a": torch.rand(3).half(),
+        "one": torch.tensor(1),
+        "no": torch.ones(0),
+    }
     save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
     return tmp_path / "model.safetensors"
 

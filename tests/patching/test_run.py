@@ -38,7 +38,11 @@ def assert_as_python(*arguments, flags=(), **variables):
     theirs = python(*flags, *arguments, check=False, **variables)
     ours = python(*flags, "-m", "lazyload", "run", *arguments, check=False, **variables)
     shown = re.sub(SUMMARY, "", ours.stderr)
-    assert (ours.returncode, ours.stdout, shown) == (theirs.returncode, theirs.stdout, theirs.stderr)
+    assert (ours.returncode, ours.stdout, shown) == (
+        theirs.returncode,
+        theirs.stdout,
+        theirs.stderr,
+    )
     return ours
 
 

@@ -117,7 +117,13 @@ def from_a_gpu(path, target):
 
 @pytest.mark.parametrize(
     "location",
-    ["cpu", torch.device("cpu"), {"cuda:1": "cpu"}, lambda storage, _: storage, lambda s, _: s.cpu()],
+    [
+        "cpu",
+        torch.device("cpu"),
+        {"cuda:1": "cpu"},
+        lambda storage, _: storage,
+        lambda s, _: s.cpu(),
+    ],
     ids=["text", "device", "dict", "function", "method"],
 )
 def test_each_form_of_map_location(load, location, path, tmp_path):
@@ -155,9 +161,11 @@ def set_first_byte(storage, _):
     "function",
     [
         lambda storage, _: storage.clone(),
-        lambda storage, _: type(torch.ones(1).storage()._untyped_storage)(storage.nbytes()).copy_(storage)
-        if lazy.is_supported()
-        else storage,
+        lambda storage, _: (
+            type(torch.ones(1).storage()._untyped_storage)(storage.nbytes()).copy_(storage)
+            if lazy.is_supported()
+            else storage
+        ),
         lambda storage, _: storage.fill_(1),
         lambda storage, _: storage.share_memory_(),
         set_first_byte,
@@ -260,7 +268,9 @@ def test_another_pickle_module_sees_the_values(path):
 
     module = types.SimpleNamespace(__name__="sums", Unpickler=Unpickler, load=pickle.load)
     assert patched_load(path, pickle_module=module) == torch.load(path, pickle_module=module)
-    assert is_unread(patched_load(f=path, pickle_module=pickle, encoding="ascii")["model"]["weight"])
+    assert is_unread(
+        patched_load(f=path, pickle_module=pickle, encoding="ascii")["model"]["weight"]
+    )
 
 
 @needs_lazy_tensors
