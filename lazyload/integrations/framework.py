@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Callable, ContextManager, Mapping, Sequence
 
+from lazyload.core import totals
 from lazyload.core.text import log
 from lazyload.errors import UsageError
 from lazyload.integrations.patches import Patch, Replacement, by_name, unpatched
@@ -35,16 +36,21 @@ class Framework:
 
     def _from_pretrained(self, weights: Weights, load: Any, /, *args: Any, **kwargs: Any) -> Any:
         weights = replace(weights)  # for this call's own counts
+        try:
+            patches = self.private_patches(require(self.name, *self.apis))
+        except UsageError as error:
+            log.warning("%s Until then, from_pretrained takes the usual memory.", error)
+            patches = {}
+        if not patches:
+            with unpatched():
+                result = load(*args, **kwargs)
+            model = result[0] if isinstance(result, tuple) else result
+            totals.add(other_bytes=sum(parameter.nbytes for parameter in model.parameters()))
+            return result
         with ExitStack() as stack:
-            try:
-                patches = self.private_patches(require(self.name, *self.apis))
-            except UsageError as error:
-                log.warning("%s Until then, from_pretrained takes the usual memory.", error)
-                stack.enter_context(unpatched())
-                patches = {}
             for patch, replacement in patches.items():
                 stack.enter_context(patch.applied(by_name(replacement, weights)))
             result = load(*args, **kwargs)
-        if patches and not weights.was_asked:
+        if not weights.was_asked:
             weights.warn_of(f"the way in which {self.name} loads this checkpoint")
         return result

@@ -68,19 +68,20 @@ class Weights:
 
         self.was_asked = True
         if quantizer is not None:
-            self._leave_to_framework(files, f"the quantizer {type(quantizer).__name__}")
-            return None
-        try:
-            specs = self._specs(files)
-            refuse_quantized(model, str(self._place_of(files[0])[0].path), specs)
-        except CheckpointError as error:
-            obstacle = self._obstacle_in(error)
+            obstacle = f"the quantizer {type(quantizer).__name__}"
+        else:
+            try:
+                specs = self._specs(files)
+                refuse_quantized(model, str(self._place_of(files[0])[0].path), specs)
+            except CheckpointError as error:
+                obstacle = self._obstacle_in(error)
         if "disk" in (device_map or {}).values():
             obstacle = obstacle or "offloading to disk"
         if not (obstacle or self.is_strict or fits_host(model, device_map)):
             obstacle = "a model that is larger than the host's free memory"  # it may map the files
         if obstacle:
             self._leave_to_framework(files, obstacle)
+            totals.add(other_bytes=sum(map(os.path.getsize, filter(os.path.isfile, files))))
             return None
         totals.add(distinct_bytes(specs))
         return self._as_lazy(specs, self.progress)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from renaming import renamed
 from safetensors.torch import load_file
-from support import flip_byte_of, refused
+from support import cli, flip_byte_of, refused
 
 import lazyload
 
@@ -137,3 +137,17 @@ def test_a_file_that_cannot_be_parsed_gets_the_frameworks_own_error(beside_the_c
         AUTO.from_pretrained(beside_the_config)
     with lazyload.patch(), pytest.raises(expected.type):
         AUTO.from_pretrained(beside_the_config)
+
+
+def test_the_closing_line_of_run_counts_both_kinds_of_load(llama, tmp_path):
+    script = f"""
+import sys, transformers
+load = transformers.AutoModelForCausalLM.from_pretrained
+load({str(llama)!r})
+load({str(llama)!r}, device_map={{"model": "cpu", "lm_head": "disk"}})
+sys.modules["transformers"].__version__ = "6.0.0"
+load({str(llama)!r})"""
+    (tmp_path / "script.py").write_text(script)
+    mib = (llama / "model.safetensors").stat().st_size / (1 << 20)
+    line = cli("run", tmp_path / "script.py").stderr.splitlines()[-1]
+    assert line == f"lazyload: {mib:.1f} MiB streamed, {2 * mib:.1f} MiB not streamed"
