@@ -9,6 +9,8 @@ import mmap
 import os
 from contextlib import suppress
 
+from lazyload.core.text import size
+
 NAME = "lazyload-totals"
 ROWS = 4096  # a process writes to the row of its pid, and so needs no lock
 COLUMNS = 2  # the bytes that were streamed, and those that were not
@@ -41,8 +43,6 @@ def add(streamed_bytes: int = 0, other_bytes: int = 0) -> None:
 
 
 def summary() -> str:
-    from lazyload.core.text import size
-
     assert _table is not None
     streamed_bytes, other_bytes = (sum(_table[column::COLUMNS]) for column in range(COLUMNS))
     return f"{size(streamed_bytes)} streamed, {size(other_bytes)} not streamed"

@@ -30,11 +30,14 @@ def protect(status: os.stat_result) -> None:
     _protected.add((status.st_dev, status.st_ino))
 
 
-def guarding_torch() -> ContextManager[None]:
-    """torch opens the file in C++. Its legacy format, and torch 1.12, use Python's `open`."""
+@contextmanager
+def guarding_torch() -> Iterator[None]:
+    """torch.save opens its file by one of these, depending on the format and torch's version."""
     from lazyload.runtime.torch_private import place_of
 
-    return patch_of(*place_of("open_zip_writer")).applied_everywhere(_open_zip_writer)
+    zip_writer, opener = (patch_of(*place_of(name)) for name in ("open_zip_writer", "open_file"))
+    with zip_writer.applied_everywhere(_open_aside), opener.applied_everywhere(_open_file):
+        yield
 
 
 def guarding_safetensors() -> ContextManager[None]:
@@ -49,9 +52,13 @@ def _guard_for_good() -> None:
     _guards.enter_context(guarding_safetensors())
 
 
+def _open_file(opener: Any, file: Any, mode: str) -> Any:
+    return _open_aside(opener, file, mode) if "w" in mode else opener(file, mode)
+
+
 @contextmanager
-def _open_zip_writer(open_writer: Any, file: Any) -> Iterator[Any]:
-    with _written_aside(file) as target, open_writer(target) as writer:
+def _open_aside(opener: Any, file: Any, *args: Any) -> Iterator[Any]:
+    with _written_aside(file) as target, opener(target, *args) as writer:
         yield writer
 
 

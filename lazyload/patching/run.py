@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 VARIABLE = "LAZYLOAD_RUN"
 STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 _TRUTHS = {"True": True, "False": False, "None": None}
-_patch = ExitStack()  # never left: the script's own exit handlers may still load
+_patch = ExitStack()
 
 
 def become_python(arguments: Sequence[str], options: Options) -> NoReturn:
@@ -52,6 +52,7 @@ def start_patch() -> None:
         atexit.register(_print_totals, int(pid))
     else:
         totals.join(address)
+    atexit.register(_patch.close)  # the first to be registered runs last
     settings = (setting.split("=") for setting in rest[0].split(",") if setting)
     _patch.enter_context(patched({name: _TRUTHS.get(value, value) for name, value in settings}))
 

@@ -33,6 +33,7 @@ _GLOBALS = {
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
     "no_subclass_functions": "torch:_C.DisableTorchFunctionSubclass",
     "no_torch_function": "torch:_C._disabled_torch_function_impl",
+    "open_file": "torch.serialization:_open_file_like",
     "open_zip_writer": "torch.serialization:_open_zipfile_writer",
     "parse_to": "torch:_C._nn._parse_to",
     "set_creation_meta": "torch:_C._autograd._set_creation_meta",

@@ -15,10 +15,10 @@ from support import cli, environment, flip_byte_of, python, save
 
 SUMMARY = r"lazyload: (.*) streamed, (.*) not streamed\n"
 SURROUNDINGS = """
-    import sys
+    import sys, traceback
     print(sys.argv, sys.path, sys.flags, sys.warnoptions, sys.stdout.write_through)
     print(__name__, __file__, __package__, __spec__ and __spec__.name, type(__loader__))
-    print(sorted(globals()), sys.modules["__main__"].__dict__ is globals(), sys._getframe().f_back)
+    print(sorted(globals()), sys.modules["__main__"].__dict__ is globals(), traceback.format_stack())
 """
 
 
