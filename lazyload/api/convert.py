@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
-import os
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Callable, Iterator
+from typing import TYPE_CHECKING, Iterator
 
 from lazyload.api.arguments import (
     check_choice,
@@ -20,16 +17,15 @@ from lazyload.api.arguments import (
     parse_target,
 )
 from lazyload.api.options import AnyPath, ConvertOptions, Options, takes
-from lazyload.conversion.destination import Destination
-from lazyload.conversion.form import Form
+from lazyload.conversion.checks import check_not_hidden, check_source_is_safe
+from lazyload.conversion.job import place_in_job, run_job
+from lazyload.conversion.output_options import OutputOptions
 from lazyload.conversion.outputs import WRITERS, Output
 from lazyload.conversion.plan import Conversion, plan_conversion
-from lazyload.conversion.survey import check_not_hidden, open_workspace
-from lazyload.conversion.workspace import Workspace
 from lazyload.conversion.write import stream_tensors, write_file
 from lazyload.core.collector import collector_paused
-from lazyload.core.text import listing, log, printable
-from lazyload.engine.progress import Progress, show_progress
+from lazyload.core.text import listing, log
+from lazyload.engine.progress import Progress
 from lazyload.engine.staging import Block
 from lazyload.errors import CheckpointError, UsageError
 from lazyload.layouts import open_components
@@ -67,8 +63,8 @@ def convert(
     `dtype` spares what the model's folder says to keep in float32. The folder's other files are
     copied, and a warning lists any that are not.
 
-    An interrupted conversion resumes when it
-    is called again. Under torchrun the processes share the files, and each returns when all exist.
+    An interrupted conversion resumes when it is called again. Under torchrun the processes share
+    the files, and each returns when all exist.
     """
     check_choice("format", format, tuple(WRITERS))
     check_local("The destination", destination)
@@ -79,15 +75,14 @@ def convert(
     )
     path = Path(parse_path(destination))
     is_file = path.suffix == ".safetensors"
-    process, processes = _place_in_job()
-    form = Form(target, format, path.name if is_file else "", max_shard_bytes)
+    wanted = OutputOptions(target, format, path.name if is_file else "", max_shard_bytes)
     with collector_paused():
-        catalogs, pipeline = _open_models(source, options, form)
-        conversion = plan_conversion(catalogs, pipeline, form, path)
+        catalogs, pipeline = _open_models(source, options, wanted)
+        conversion = plan_conversion(catalogs, pipeline, wanted, path)
     # Ranks that are cut from one shard may each want a part of the same bytes.
     is_shared = any(c.degree(target) > c.layout.world_size for c in catalogs.values())
     reading = replace(reading, is_shared=is_shared)
-    if process == 0:
+    if place_in_job()[0] == 0:
         for catalog in catalogs.values():
             log_omissions(catalog, target, records_rules=True)
         _log_plan(conversion, path)
@@ -98,35 +93,31 @@ def convert(
     def checksums(output: Output) -> dict[str, int]:
         return stream_tensors(None, output.writer(), reading, _calculate, Progress())
 
-    place = Destination(path, is_file, conversion, checksums)
-    job = _job_name(conversion.identity) if processes > 1 else None
     try:
-        with open_workspace(place, force, job) as workspace:
-            share = conversion.outputs[process::processes]
-            _produce(workspace, share, write, progress if process == 0 else False)
-            workspace.commit()
+        check_source_is_safe(conversion)
+        run_job(conversion, force, write, checksums, progress)
         if force and not is_file:
-            check_not_hidden(place)
+            check_not_hidden(conversion)
     except OSError as error:
         raise CheckpointError(
             f"{path} can't be written: {error.strerror or error}. Once that is mended, run the "
             "same command again; it resumes."
         ) from None
-    return place.paths
+    return [conversion.destination.folder / output.name for output in conversion.outputs]
 
 
 def _open_models(
-    source: AnyPath, options: Options, form: Form
+    source: AnyPath, options: Options, wanted: OutputOptions
 ) -> tuple[dict[str, Catalog], Folder | None]:
     """One model, or a pipeline's components and its folder."""
     try:
         return {"": open_catalog(source, options)}, None
     except SeveralModels as error:
         pipeline, components = error.folder, error.components
-    is_plain = form.format == "safetensors" and not (form.file_name or form.target.scheme)
+    is_plain = wanted.format == "safetensors" and not (wanted.file_name or wanted.target.scheme)
     is_whole = options.get("key") is None and options.get("include") is None
     is_whole = is_whole and not any(map(options.get, ("exclude", "rename", "rules")))
-    if not (is_plain and is_whole) or form.target.world_size not in (None, 1):
+    if not (is_plain and is_whole) or wanted.target.world_size not in (None, 1):
         raise UsageError(
             f"{pipeline.path} is a diffusers pipeline, which converts to a folder of safetensors, "
             "with --dtype, --variant and --max-shard-size. For anything else, pass the folder of "
@@ -142,48 +133,15 @@ def _log_plan(conversion: Conversion, path: Path) -> None:
         log.warning(
             "%s will be a folder, in spite of its name. Only a name that ends in .safetensors "
             "gives one file. With --format pt, the folder holds files for torch.load.",
-            printable(str(path)),
+            path,
         )
     for note in conversion.notes:
-        log.warning("%s", printable(note))
+        log.warning("%s", note)
     if conversion.left_out:
-        log.warning("left out of %s: %s", printable(str(path)), conversion.omissions())
-
-
-def _produce(
-    workspace: Workspace,
-    share: list[Output],
-    write: Callable[[Output, Progress, str], None],
-    progress: bool | None,
-) -> None:
-    """The other processes' files come last, in case those died or never came."""
-    pending = workspace.pending()
-    names = {output.name for output in pending}
-    own = [output for output in share if output.name in names]
-    total_bytes = sum(output.read_bytes for output in own)
-    try:
-        with show_progress("converting", total_bytes, progress, long=True) as display:
-            for outputs, wait in ((own, False), (pending[::-1], False), (pending, True)):
-                for output in outputs:
-                    workspace.produce(output, partial(write, output, display), wait)
-    except BaseException:
-        workspace.abandon()
-        raise
+        log.warning("left out of %s: %s", path, conversion.omissions())
 
 
 def _calculate(name: str, block: Block, operands: Iterator[Block]) -> None:
     from lazyload.runtime.calculate import calculate  # most conversions never import torch
 
     calculate(name, block, operands)
-
-
-def _place_in_job() -> tuple[int, int]:
-    """From torchrun's variables, since a process group would need torch."""
-    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    return (int(rank), max(int(size), 1)) if rank.isdigit() and size.isdigit() else (0, 1)
-
-
-def _job_name(identity: str) -> str:
-    """Not MASTER_ADDR, which the hosts of one job may spell differently."""
-    settings = [os.environ.get(name) for name in ("TORCHELASTIC_RUN_ID", "MASTER_PORT")]
-    return hashlib.sha256(ascii((identity, settings)).encode()).hexdigest()[:32]

@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import logging
-import re
 
-from lazyload.core.text import listing, log, name_tensors, printable
+from lazyload.core.text import listing, log, name_tensors
+from lazyload.core.training_state import mentions_training_state
 from lazyload.layouts.base import Layout
 from lazyload.layouts.huggingface.files import ADAPTER
 from lazyload.planning.catalog import Catalog
 from lazyload.planning.specs import Target
 from lazyload.quantization.glm import unknown_linear
 
-_TRAINING_STATE = re.compile(
-    r"optim|rng|random|sched|scaler|callback|loops|loader|train\w*_state", re.IGNORECASE
-)
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def log_omissions(catalog: Catalog, target: Target, records_rules: bool = False) -> None:
-    layout, source = catalog.layout, printable(catalog.name)
+    layout, source = catalog.layout, catalog.name
     if target.world_size not in (None, layout.lone_degree) and (layout.lone_degree or 1) > 1:
         log.warning(
             "%s is one rank of %d, and is loaded alone. To use them all, pass its folder.",
@@ -44,28 +41,24 @@ def log_omissions(catalog: Catalog, target: Target, records_rules: bool = False)
             name_tensors(unknown),
         )
     if records_rules or catalog.degree(target) != layout.world_size:
-        for doubt, names in layout.doubts().items():
+        for warning, names in layout.rule_warnings().items():
             if not all(map(catalog.rules.first_match, names)):
-                log.warning("%s: %s", source, doubt)
+                log.warning("%s: %s", source, warning)
 
 
 def log_notes(layout: Layout) -> None:
     for note in layout.notes:
-        log.warning("%s: %s", printable(layout.name), printable(note))
-
-
-def is_training_state(place: str) -> bool:
-    return _TRAINING_STATE.search(place) is not None
+        log.warning("%s: %s", layout.name, note)
 
 
 def _log_passed_over(layout: Layout) -> None:
     shard = layout.probe
     if shard.passed_over:
-        routine = all(map(is_training_state, shard.passed_over))
+        routine = all(map(mentions_training_state, shard.passed_over))
         log.log(
             logging.INFO if routine else logging.WARNING,
             "%s: took the weights from %s, and passed over the tensors under %s. Choose with key.",
-            printable(layout.name),
+            layout.name,
             repr(shard.key) if shard.key else "the payload",
             listing(f"{place} ({count})" for place, count in shard.passed_over.items()),
         )
