@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Iterable, Mapping, Sequence
 
 from lazyload.api.lazy import as_lazy
+from lazyload.core import totals
 from lazyload.core.collector import collector_paused
 from lazyload.core.text import log
 from lazyload.engine.engine import ReadOptions
@@ -42,7 +43,6 @@ class Weights:
     stubs: Stubs = field(default_factory=dict)
     warned: set[str] = field(default_factory=set)
     was_asked: bool = field(default=False, init=False)  # whether a model came for its weights
-    streamed_bytes: int = field(default=0, init=False)
 
     def open(self, files: Iterable[str]) -> LazyStateDict:
         return self._as_lazy(self._specs(files, must_be_flat=False), self.progress)
@@ -68,21 +68,22 @@ class Weights:
 
         self.was_asked = True
         if quantizer is not None:
-            self._leave_to_framework(files, f"the quantizer {type(quantizer).__name__}")
-            return None
-        try:
-            specs = self._specs(files)
-            refuse_quantized(model, str(self._place_of(files[0])[0].path), specs)
-        except CheckpointError as error:
-            obstacle = self._obstacle_in(error)
+            obstacle = f"the quantizer {type(quantizer).__name__}"
+        else:
+            try:
+                specs = self._specs(files)
+                refuse_quantized(model, str(self._place_of(files[0])[0].path), specs)
+            except CheckpointError as error:
+                obstacle = self._obstacle_in(error)
         if "disk" in (device_map or {}).values():
             obstacle = obstacle or "offloading to disk"
         if not (obstacle or self.is_strict or fits_host(model, device_map)):
             obstacle = "a model that is larger than the host's free memory"  # it may map the files
         if obstacle:
             self._leave_to_framework(files, obstacle)
+            totals.add(other_bytes=sum(map(os.path.getsize, filter(os.path.isfile, files))))
             return None
-        self.streamed_bytes += distinct_bytes(specs)
+        totals.add(distinct_bytes(specs))
         return self._as_lazy(specs, self.progress)
 
     def warn_of(self, obstacle: str) -> None:
