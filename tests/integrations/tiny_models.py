@@ -4,6 +4,7 @@ import torch
 import transformers
 from support import assert_same
 
+IS_VERSION_4 = transformers.__version__.startswith("4.")
 SMALL = {
     **dict.fromkeys(("hidden_size", "d_model", "n_embd", "embed_dim", "out_hidden_size"), 64),
     **dict.fromkeys(("intermediate_size", "d_ff", "encoder_ffn_dim", "decoder_ffn_dim"), 96),
@@ -28,20 +29,27 @@ def shrunk(config_class, **changes):
     settings = {key: SMALL[key] for key in usual.to_dict() if key in SMALL}
     for key in config_class.sub_configs:
         part = getattr(usual, key)
-        if isinstance(part, transformers.PreTrainedConfig):
+        if isinstance(part, transformers.PretrainedConfig):
             settings[key] = shrunk(type(part)).to_dict()
     return config_class(**{**settings, **changes})
 
 
-def save_tiny(class_name, folder, dtype=torch.float32, max_shard_size="200KB", **changes):
+def save_tiny(class_name, folder, dtype=torch.float32, max_shard_size="200KB", seed=0, **changes):
     cls = getattr(transformers, class_name)
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = cls(shrunk(cls.config_class, **changes))
     with torch.no_grad():
         for parameter in model.parameters():  # no two biases or norms may be alike
             parameter.add_(torch.randn_like(parameter) / 50)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     return cls
+
+
+def write_vocabulary(folder):
+    folder.mkdir(parents=True)
+    (folder / "vocab.json").write_text('{"<|startoftext|>": 0, "<|endoftext|>": 1, "a</w>": 2}')
+    (folder / "merges.txt").write_text("#version: 0.2\n")
+    return folder
 
 
 def save_tiny_pipeline(folder):
@@ -55,7 +63,9 @@ def save_tiny_pipeline(folder):
     diffusers.StableDiffusionPipeline(
         vae=diffusers.AutoencoderKL(**small),
         text_encoder=transformers.CLIPTextModel(shrunk(transformers.CLIPTextConfig)),
-        tokenizer=transformers.CLIPTokenizer(),
+        tokenizer=transformers.CLIPTokenizer.from_pretrained(
+            write_vocabulary(folder / "tokenizer")
+        ),
         unet=diffusers.UNet2DConditionModel(cross_attention_dim=64, **small, **blocks),
         scheduler=diffusers.DDIMScheduler(steps_offset=1, clip_sample=False),
         safety_checker=None,
