@@ -82,7 +82,9 @@ def parse_turns(options: Options) -> tuple[int | None, float]:
     return concurrency, timeout
 
 
-def open_catalog(path: AnyPath, options: Options, probe_shard: int = 0) -> Catalog:
+def open_catalog(
+    path: AnyPath, options: Options, probe_shard: int = 0, may_be_empty: bool = False
+) -> Catalog:
     key, rules, include, exclude, rename, variant = values_of(options, *names_in(SourceOptions))
     table, absolute = parse_rules(rules), parse_source(path)
     selection = Selection(
@@ -92,7 +94,7 @@ def open_catalog(path: AnyPath, options: Options, probe_shard: int = 0) -> Catal
     )
     if not (variant is None or re.fullmatch(r"[\w.-]+", str(variant))):
         raise UsageError(f"variant must be a word such as 'fp16', not {variant!r}.")
-    layout = open_layout(absolute, Query(key, probe_shard, variant))
+    layout = open_layout(absolute, Query(key, probe_shard, variant, may_be_empty))
     return Catalog(absolute, layout, table, selection)
 
 

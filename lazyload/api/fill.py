@@ -1,26 +1,33 @@
-"""The call that fills a model. torch is imported only once it runs."""
+"""The call that fills a model, or a training state. torch is imported only once it runs."""
 
 from __future__ import annotations
 
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Iterator
+from typing import TYPE_CHECKING, Any, Callable, Iterator, Tuple
 
 from lazyload.api.arguments import parse_turns
-from lazyload.api.options import AnyPath, LoadOptions, takes
-from lazyload.api.rank import in_turn, open_rank
+from lazyload.api.options import AnyPath, LoadOptions, Options, takes
+from lazyload.api.rank import OpenRank, in_turn, open_rank
 from lazyload.core.collector import collector_paused
 from lazyload.core.text import log
 from lazyload.model.report import LoadReport
+from lazyload.planning.requests import Plan
 
 if TYPE_CHECKING:
     import torch
     from typing_extensions import Unpack
 
+    from lazyload.model.tensors import ModelTensors
+    from lazyload.resume.plan import ModuleFill
+
+Open = Callable[[bool, bool], OpenRank]
+Prepared = Tuple[OpenRank, Plan, Callable[..., LoadReport]]  # the last carries out the plan
+
 
 @takes(LoadOptions)
 def load_into(
-    model: torch.nn.Module,
+    model: torch.nn.Module | torch.optim.Optimizer | dict[Any, Any],
     path: AnyPath,
     rank: int | None = None,
     *,
@@ -36,41 +43,68 @@ def load_into(
 
     A module's own `_load_from_state_dict` and its load hooks run, on lazy tensors. What lies under
     such a module can be checked only then.
+
+    To resume training, pass an optimizer as `model`, or a dict with the keys that were saved. It
+    may hold modules, optimizers, anything with `load_state_dict`, tensors and plain values. Tensors
+    are filled in place, and plain values are replaced in the dict.
     """
+    import torch
+
     from lazyload.distributed.group import membership
     from lazyload.distributed.rendezvous import join_rendezvous
-    from lazyload.model.fill import fill_model
-    from lazyload.model.match import match_model
-    from lazyload.model.placement import model_requests
-    from lazyload.model.tensors import find_tensors, has_dtensors
-    from lazyload.runtime import devices
-    from lazyload.runtime.compare import same_values
 
     concurrency, timeout = parse_turns(options)
     member = membership(options.get("group"))
+
+    def open_source(has_dtensors: bool, whole_tree: bool) -> OpenRank:
+        if has_dtensors and options.get("world_size") is None and rank is None:
+            options["world_size"] = 1  # a DTensor is a part of the whole tensor
+        return open_rank(path, rank, options, member, concurrency is not None, whole_tree)
+
+    prepare = _prepare_module if isinstance(model, torch.nn.Module) else _prepare_state
     with ExitStack() as afterwards, join_rendezvous(member, concurrency, timeout) as rendezvous:
         with collector_paused():
-            tensors = find_tensors(model)
-            if options.get("world_size") is None and rank is None and has_dtensors(tensors):
-                options["world_size"] = 1  # a DTensor is a part of the whole tensor
-            opened = open_rank(path, rank, options, member, concurrency is not None)
-            target, device = opened.target, options.get("device")
-            place = None if device is None else devices.resolve_device(device)
-            states = partial(opened.catalog.extra_states, opened.rank, target)
-            match = match_model(
-                opened.catalog.name,
-                model,
-                tensors,
-                opened.specs,
-                states,
-                strict,
-                partial(same_values, opened.reading),
-            )
-            wanted = model_requests(match, place, target.dtype)
-        with in_turn(rendezvous, opened, wanted.plan) as turn:
+            opened, plan, fill = prepare(model, open_source, strict, options)
+        with in_turn(rendezvous, opened, plan) as turn:
             afterwards.enter_context(_model_at_risk())
-            versions = opened.module_versions if match.hooks.prefixes else {}
-            return fill_model(match, wanted, versions, *turn)
+            return fill(*turn)
+
+
+def _prepare_module(model: Any, open_source: Open, strict: bool, options: Options) -> Prepared:
+    from lazyload.model.fill import fill_model
+    from lazyload.model.tensors import find_tensors, has_dtensors
+
+    tensors = find_tensors(model)
+    opened = open_source(has_dtensors(tensors), False)
+    match, wanted, versions = _plan_module(strict, model, tensors, opened, options.get("device"))
+    return opened, wanted.plan, partial(fill_model, match, wanted, versions)
+
+
+def _prepare_state(state: Any, open_source: Open, strict: bool, options: Options) -> Prepared:
+    from lazyload.api.resume import plan_resume
+    from lazyload.resume.plan import restore_state
+    from lazyload.resume.state import holds_dtensors, leaves_of
+
+    leaves = leaves_of(state)
+    opened = open_source(holds_dtensors(leaves), True)
+    planned = plan_resume(leaves, opened, options, strict, partial(_plan_module, strict))
+    return opened, planned.plan, partial(restore_state, planned)
+
+
+def _plan_module(
+    strict: bool, model: torch.nn.Module, tensors: ModelTensors, opened: OpenRank, device: Any
+) -> ModuleFill:
+    from lazyload.model.match import match_model
+    from lazyload.model.placement import model_requests
+    from lazyload.runtime import devices
+    from lazyload.runtime.compare import same_values
+
+    place = None if device is None else devices.resolve_device(device)
+    states = partial(opened.catalog.extra_states, opened.rank, opened.target)
+    is_same = partial(same_values, opened.reading)
+    match = match_model(opened.catalog.name, model, tensors, opened.specs, states, strict, is_same)
+    wanted = model_requests(match, place, opened.target.dtype)
+    return match, wanted, opened.module_versions if match.hooks.prefixes else {}
 
 
 @contextmanager

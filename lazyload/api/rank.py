@@ -16,7 +16,7 @@ from lazyload.errors import CheckpointError
 from lazyload.formats.opaque import plain
 from lazyload.planning.advice import advise
 from lazyload.planning.catalog import Catalog
-from lazyload.planning.omissions import log_omissions
+from lazyload.planning.omissions import log_notes, log_omissions
 from lazyload.planning.requests import Plan
 from lazyload.planning.specs import Target, TensorSpecs
 from lazyload.storage import network_extents, remote_versions
@@ -57,19 +57,28 @@ class OpenRank:
         return {prefix: value for prefix, value in items if isinstance(value, dict)}
 
     def advise(self, share: float) -> str:
+        if not self.specs:
+            return "Shard the model over more ranks, or free some memory."
         return advise(self.catalog, self.rank, self.target, share)
 
 
 def open_rank(
-    path: AnyPath, rank: int | None, options: Options, member: Member | None, collective: bool
+    path: AnyPath,
+    rank: int | None,
+    options: Options,
+    member: Member | None,
+    collective: bool,
+    whole_tree: bool = False,
 ) -> OpenRank:
+    """With `whole_tree` it has no specs, since the caller will choose among the branches."""
     from lazyload.runtime.memory import require_real_tensors
 
     target, reading = parse_target(options), parse_reading(options)
     require_real_tensors()
     given = None if rank is None else parse_integer("rank", rank)
     index = member.index if member else 0
-    catalog = open_catalog(path, options, index if given is None else given)
+    source: Options = {**options, "key": None} if whole_tree else options
+    catalog = open_catalog(path, source, index if given is None else given, whole_tree)
     degree = catalog.degree(target)
     expects_all = not target.world_size and (collective or given is None)
     if member and expects_all and member.group_size < degree:
@@ -85,9 +94,12 @@ def open_rank(
             "this is. Pass rank, or world_size=1 to merge them."
         )
     resolved = index % degree if given is None else catalog.resolve_rank(given, target)
-    specs = catalog.specs(resolved, target)
+    specs = {} if whole_tree else catalog.specs(resolved, target)
     if index == 0 or not collective:
-        log_omissions(catalog, target)
+        if whole_tree:
+            log_notes(catalog.layout)
+        else:
+            log_omissions(catalog, target)
     return OpenRank(catalog, resolved, target, specs, reading, options.get("progress"))
 
 

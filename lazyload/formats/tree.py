@@ -5,7 +5,7 @@ A tensor is a `Stored`, a `Joined`, or a `Deferred` that resolves to one of them
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 from lazyload.core.expression import Joined
 from lazyload.core.manifest import Stored
@@ -15,6 +15,7 @@ from lazyload.formats.opaque import Opaque, attributes, members, plain
 from lazyload.formats.tensor_file import Deferred
 
 SCALARS = frozenset((type(None), bool, int, float, str, bytes))
+ABSENT: Any = object()
 
 
 def is_tensor(value: Any) -> bool:
@@ -53,6 +54,19 @@ def key_text(key: Any) -> str:
     if type(key) in SCALARS or (type(key) is tuple and SCALARS.issuperset(map(type, key[:9]))):
         return str(key[:8] if type(key) in (tuple, bytes) else key)[:200]
     return str(plain(key)) if isinstance(key, type) else f"<{getattr(key, 'label', 'key')}>"
+
+
+def lookup(tree: Any, path: Sequence[Any]) -> Any:
+    """The value under these keys, or ABSENT. A distributed checkpoint has each key as text."""
+    for key in path:
+        mapping = as_mapping(tree)
+        if mapping is not None:
+            tree = mapping.get(key, mapping.get(str(key), ABSENT))
+        elif type(tree) in (list, tuple) and type(key) is int and 0 <= key < len(tree):
+            tree = tree[key]
+        else:
+            return ABSENT
+    return tree
 
 
 def descend(name: str, value: Any, key: str) -> tuple[Any, dict[Any, Any]]:

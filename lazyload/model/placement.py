@@ -87,7 +87,7 @@ def model_requests(match: Match, device: torch.device | None, dtype: DType | Non
     ]
     for entry, spec in match.loaded.items():
         group = expected if entry in match.hooked else requests
-        group += _requests(entry, spec, placements[entry])
+        group += requests_for(entry, spec, placements[entry])
     on_host = {**match.extra_specs, **{spec.name: spec for spec in match.long_tables.values()}}
     requests += places.request_new(list(on_host.values()), devices.CPU)
     other_needs = [
@@ -114,7 +114,7 @@ def parts_of(
     return [(box, local if len(boxes) == 1 else local[place]) for box, place in boxes]
 
 
-def _requests(entry: ModelTensor, spec: TensorSpec, placement: Placement) -> Iterator[Request]:
+def requests_for(entry: ModelTensor, spec: TensorSpec, placement: Placement) -> Iterator[Request]:
     old, is_kept = local_tensor(entry.tensor), placement.keeps(entry)
     if old is not entry.tensor and type(spec.tensor) is Quantized:
         raise UsageError(f"{entry.name} is a DTensor, which quantize can't fill.")

@@ -33,7 +33,7 @@ def mismatch(
     if unexpected:
         lines.append(f"Unexpected in the checkpoint: {name_tensors(unexpected)}")
     if faults:
-        lines += ["Mismatched:", *_listed(faults)]
+        lines += ["Mismatched:", *list_faults(faults)]
         lines.append("Check that world_size and quantize are those that the model was built for.")
     elif _find_rename(report) or not has_common_names:
         lines.append(rename_advice(report))
@@ -44,10 +44,10 @@ def mismatch(
 
 def refusal(source: str, faults: Sequence[str]) -> CheckpointError:
     head = f"{source} can't be loaded into the model as it is, so the model is unchanged."
-    return CheckpointError("\n".join([head, *_listed(faults)]))
+    return CheckpointError("\n".join([head, *list_faults(faults)]))
 
 
-def _listed(faults: Sequence[str]) -> list[str]:
+def list_faults(faults: Sequence[str]) -> list[str]:
     lines = [f"  {fault}" for fault in faults[:MAX_LISTED]]
     if len(faults) > MAX_LISTED:
         lines.append(f"  and {len(faults) - MAX_LISTED:,} more")

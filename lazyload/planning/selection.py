@@ -35,14 +35,14 @@ class Selection:
         chosen: dict[str, str] = {}
         for name in names:
             if included.first_match(name) and not excluded.first_match(name):
-                new = self._renamed(name)
+                new = self.renamed(name)
                 if chosen.setdefault(new, name) != name:
                     raise CheckpointError(
                         f"{source}: rename calls both {chosen[new]!r} and {name!r} {new!r}."
                     )
         return chosen
 
-    def _renamed(self, name: str) -> str:
+    def renamed(self, name: str) -> str:
         for pattern, replacement in self.rename:
             try:
                 name = pattern.sub(replacement, name)

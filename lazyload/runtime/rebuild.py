@@ -17,6 +17,7 @@ from lazyload.formats.arrays import as_tensor, is_array
 from lazyload.formats.opaque import Opaque, members, plain
 from lazyload.formats.tensor_file import Deferred
 from lazyload.formats.tree import SCALARS, is_tensor, key_text
+from lazyload.runtime import torch_private
 
 MakeTensor = Callable[[str, Expression], Any]
 _FACTORIES = {f"builtins.{kind.__name__}": kind for kind in (dict, list, set, int, float)}
@@ -73,7 +74,7 @@ class _Builder:
             ordered: Any = OrderedDict(self._entries(value, name))
             versions = getattr(value, "module_versions", None)
             if versions is not None:
-                ordered._metadata = self.build(versions, name)
+                torch_private.set_module_versions(ordered, self.build(versions, name))
             return ordered
         if type(value) in (list, tuple, set, frozenset):
             return self._make(type(value), [self._items(value, name)], name)

@@ -106,6 +106,13 @@ def loaders_of(module: torch.nn.Module) -> list[Any]:
     return [*_load_pre_hooks(module).values(), _load_method(module)]
 
 
+def optimizer_load_hooks(optimizer: Any) -> Any:
+    """Those that run before its load_state_dict. Older releases have none."""
+    if not hasattr(optimizer, "register_load_state_dict_pre_hook"):
+        return {}
+    return _attribute("Optimizer", "_optimizer_load_state_dict_pre_hooks")(optimizer)
+
+
 def is_known_loader(hook: Any) -> bool:
     return _origin(hook) in KNOWN_LOADERS or is_fsdp_hook(hook)
 

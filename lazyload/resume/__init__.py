@@ -1,0 +1,1 @@
+"""A training state: modules, optimizers, other stateful objects, tensors and plain values."""
