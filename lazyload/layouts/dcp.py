@@ -316,8 +316,8 @@ class Distributed(Layout):
         """The name, offset and size of every archive in the data files, weights or not."""
         by_file: dict[str, list[tuple[str, int, int]]] = {}
         for metadata in self.folder.for_each(self._read_metadata, self._metadata_files):
-            for (name, _), stated in metadata.places.items():
-                file, offset, nbytes = self._place(name, stated)
+            for (name, _), stated in metadata.locations.items():
+                file, offset, nbytes = self._location(name, stated)
                 by_file.setdefault(file, []).append((name, offset, nbytes))
         return by_file
 

@@ -30,19 +30,25 @@ _GLOBALS = {
     "get_base": "torch:Tensor._base.__get__",
     "has_kernel": "torch:_C._dispatch_has_kernel_for_dispatch_key",
     "is_view": "torch:Tensor._is_view",
+    "legacy_loader": "torch.serialization:_legacy_load",
     "make_subclass": "torch:Tensor._make_subclass",
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
+    "no_functions": "torch:_C.DisableTorchFunction",
     "no_subclass_functions": "torch:_C.DisableTorchFunctionSubclass",
     "no_torch_function": "torch:_C._disabled_torch_function_impl",
     "old_global_rank": "torch.distributed.distributed_c10d:_get_global_rank",  # before torch 1.13
+    "open_file": "torch.serialization:_open_file_like",
+    "open_zip_writer": "torch.serialization:_open_zipfile_writer",
     "parse_to": "torch:_C._nn._parse_to",
     "set_creation_meta": "torch:_C._autograd._set_creation_meta",
+    "storage_restorer": "torch.serialization:_get_restore_location",
     "swap_tensor_impl": "torch:_C._swap_tensor_impl",
     "to_copy": "torch:ops.aten._to_copy.default",
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_map_only": "torch.utils._pytree:tree_map_only",
     "unpatched_functions": "torch:_C._VariableFunctions",
     "unsafe_view": "torch:ops.aten._unsafe_view.default",
+    "zip_loader": "torch.serialization:_load",
 }
 
 
@@ -56,6 +62,20 @@ def __getattr__(name: str) -> Any:
         raise _missing(f"{module}.{path}") from None
     globals()[name] = found  # later uses don't come here
     return found
+
+
+def place_of(name: str) -> tuple[Any, str]:
+    """The module that holds a function, and the function's name there, to patch it."""
+    __getattr__(name)
+    module, path = _GLOBALS[name].split(":")
+    return importlib.import_module(module), path
+
+
+def untyped_storage(tensor: torch.Tensor) -> Any:
+    if hasattr(tensor, "untyped_storage"):
+        return tensor.untyped_storage()
+    storage: Any = tensor.storage()
+    return storage.untyped() if hasattr(storage, "untyped") else storage._untyped()
 
 
 def _attribute(owner: str, name: str) -> Callable[[Any], Any]:
@@ -116,6 +136,13 @@ _load_pre_hooks = _attribute("Module", "_load_state_dict_pre_hooks")
 def loaders_of(module: torch.nn.Module) -> list[Any]:
     """The code that load_state_dict hands a module's part of the state dict to."""
     return [*_load_pre_hooks(module).values(), _load_method(module)]
+
+
+def optimizer_load_hooks(optimizer: Any) -> Any:
+    """Those that run before its load_state_dict. Older releases have none."""
+    if not hasattr(optimizer, "register_load_state_dict_pre_hook"):
+        return {}
+    return _attribute("Optimizer", "_optimizer_load_state_dict_pre_hooks")(optimizer)
 
 
 def is_known_loader(hook: Any) -> bool:

@@ -67,10 +67,12 @@ def test_the_old_names_of_weight_norm(tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("dtype", [None, torch.float16])
-def test_a_lazy_module_gets_its_shape(tmp_path, dtype):
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_lazy_module_gets_its_shape(tmp_path, dtype, device):
     expected = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))
-    model = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d())
-    lazyload.load_into(model, save(expected.state_dict(), tmp_path / "a.pt"), dtype=dtype)
+    model = nn.Sequential(nn.LazyLinear(4, device=device), nn.LazyBatchNorm1d(device=device))
+    path = save(expected.state_dict(), tmp_path / "a.pt")
+    lazyload.load_into(model, path, dtype=dtype, device="cpu")
     assert_same(model.state_dict(), expected.to(dtype).state_dict())
 
 
@@ -333,6 +335,14 @@ def test_loading_code_sees_what_it_would_under_load_state_dict(tmp_path):
     assert seen == expected
     assert len(seen) == 5
     assert [len(m._load_state_dict_post_hooks) for m in (model, model[4])] == [0, 1]
+
+
+@pytest.mark.parametrize("change", [nn.init.zeros_, lambda p: setattr(p, "data", p.data * 0)])
+def test_a_later_layer_that_a_hook_changes_is_loaded_after_it(tmp_path, change):
+    model, saved = (nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)) for _ in range(2))
+    model[0].register_load_state_dict_pre_hook(lambda *_: change(model[1].weight))
+    lazyload.load_into(model, save(saved.state_dict(), tmp_path / "a.pt"))
+    assert_same(model.state_dict(), saved.state_dict())
 
 
 def test_copies_to_one_memory_keep_their_order(tmp_path):
