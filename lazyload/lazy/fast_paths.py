@@ -81,7 +81,10 @@ def _are_simple(values: Any) -> bool:
 
 
 def _view(func: Any, view: View, *args: Any, **kwargs: Any) -> Any:
-    result = func(operations.as_meta(view), *args, **kwargs)
+    source = operations.as_meta(view)
+    result = func(source, *args, **kwargs)
+    if result is source:  # as from `flatten` on a vector
+        return view
     if isinstance(result, Tensor):
         return operations.view_like(view.buffer, result)
     return [operations.view_like(view.buffer, meta) for meta in result]

@@ -261,3 +261,8 @@ def test_load_state_dict_may_swap_its_tensors(lazy, weight, assign):
     finally:
         torch.__future__.set_swap_module_params_on_conversion(False)
     assert torch.equal(module.weight, weight)
+
+
+def test_a_call_that_returns_its_eager_tensor_returns_the_lazy_one(lazy):
+    row = lazy[0]
+    assert row.flatten() is row
