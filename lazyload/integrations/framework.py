@@ -35,18 +35,14 @@ class Framework:
         return self.from_pretrained.applied(replacement)
 
     def _from_pretrained(self, weights: Weights, load: Any, /, *args: Any, **kwargs: Any) -> Any:
-        weights = replace(weights)  # for this call's own counts
+        weights = replace(weights)  # `was_asked` is this call's own
         try:
             patches = self.private_patches(require(self.name, *self.apis))
         except UsageError as error:
             log.warning("%s Until then, from_pretrained takes the usual memory.", error)
             patches = {}
-        if not patches:
-            with unpatched():
-                result = load(*args, **kwargs)
-            model = result[0] if isinstance(result, tuple) else result
-            totals.add(other_bytes=sum(parameter.nbytes for parameter in model.parameters()))
-            return result
+        if not patches:  # outside the handler, so that the framework's errors stand alone
+            return _load_unpatched(partial(load, *args, **kwargs))
         with ExitStack() as stack:
             for patch, replacement in patches.items():
                 stack.enter_context(patch.applied(by_name(replacement, weights)))
@@ -54,3 +50,11 @@ class Framework:
         if not weights.was_asked:
             weights.warn_of(f"the way in which {self.name} loads this checkpoint")
         return result
+
+
+def _load_unpatched(load: Callable[[], Any]) -> Any:
+    with unpatched():
+        result = load()
+    model = result[0] if isinstance(result, tuple) else result
+    totals.add(other_bytes=sum(parameter.nbytes for parameter in model.parameters()))
+    return result

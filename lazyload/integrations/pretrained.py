@@ -32,12 +32,7 @@ _PATH_KEYWORDS = ("pretrained_model_name_or_path", "pretrained_model_or_path")
 
 
 @takes(ReadingOptions)
-def from_pretrained(
-    cls: Any,
-    path: AnyPath | None = None,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
+def from_pretrained(cls: Any, path: AnyPath | None = None, *args: Any, **kwargs: Any) -> Any:
     """Returns what `cls.from_pretrained(path, *args, **kwargs)` does, with the weights streamed.
 
     `cls` is a model or Auto class of transformers, or a model or pipeline class of diffusers.

@@ -88,12 +88,9 @@ def opened_directly(stubs: Stubs, is_quantizing: bool) -> list[str]:
     small = [p for p in few if stubs[p][0].file(stubs[p][1]).nbytes <= _MAX_EXTRA_BYTES]
     folders = {folder for folder, _ in stubs.values()}
     quantized = {folder for folder in folders if is_quantizing or _is_quantized(folder)}
+    packed = [p for p in stubs if stubs[p][0] in quantized and p.endswith(".safetensors")]
     adapters = [path for path in extra if stubs[path][1].startswith("adapter_model.")]
-    return (
-        small
-        + adapters
-        + [p for p in stubs if stubs[p][0] in quantized and p.endswith(".safetensors")]
-    )
+    return small + packed + adapters
 
 
 def download(stubs: Stubs, paths: Iterable[str]) -> None:
@@ -124,7 +121,8 @@ def _is_downloaded(name: str, revision: str) -> bool:
         found = snapshot_download(name, revision=revision, local_files_only=True, allow_patterns=[])
     except (OSError, ValueError):
         return bool(constants.HF_HUB_OFFLINE)
-    return constants.HF_HUB_OFFLINE or any(p.suffix in WEIGHTS for p in Path(found).rglob("*"))
+    names = (path.name for path in Path(found).rglob("*") if path.suffix in WEIGHTS)
+    return constants.HF_HUB_OFFLINE or any(map(_MAIN_WEIGHTS.match, names))
 
 
 def _copy(place: Path, config: tuple[str, Source]) -> None:

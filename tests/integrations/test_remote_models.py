@@ -98,6 +98,17 @@ def test_a_models_own_code_finds_a_small_file_beside_the_weights(repository, ser
     assert_same_model(model, WithHead.from_pretrained(repository))
 
 
+def test_a_small_cached_file_does_not_pass_for_downloaded_weights(repository, tmp_path):
+    save_tiny("LlamaForCausalLM", repository)
+    torch.save({}, repository / "training_args.bin")
+    expected = AUTO.from_pretrained(repository)
+    assert_same_model(lazyload.from_pretrained(AUTO, "org/name"), expected)
+    (tmp_path / "cache/models--org--name/refs").mkdir(exist_ok=True)  # as a tokenizer's load would
+    (tmp_path / "cache/models--org--name/refs/main").write_text(COMMIT)
+    assert_same_model(lazyload.from_pretrained(AUTO, "org/name"), expected)
+    assert not cached_weights(tmp_path)
+
+
 @pytest.mark.skipif(IS_VERSION_4, reason="this transformers needs a GPU for FP8")
 def test_a_quantizer_gets_the_real_files(repository, publish, caplog):
     save_tiny("LlamaForCausalLM", repository, torch.bfloat16, "1GB")
