@@ -3,7 +3,7 @@ import sys
 import torch
 from peft import AutoPeftModelForCausalLM
 
-model = AutoPeftModelForCausalLM.from_pretrained(sys.argv[1], torch_device="cpu")
+model = AutoPeftModelForCausalLM.from_pretrained(sys.argv[1])
 tokens = torch.arange(8)[None]
 results = {"logits": model(tokens).logits}
 merged = model.merge_and_unload()
