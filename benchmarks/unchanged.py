@@ -70,7 +70,8 @@ def samples(folder: Path, options: argparse.Namespace) -> dict[str, Any]:
     results = compare("samples", folder, options.repeats)
     rows = [[way, f"{each['seconds']:.2f}", report.spread(each)] for way, each in results.items()]
     report.print_table(
-        f"A whole script that loads {SAMPLES:,} files of 48 KiB", [["way", "seconds", "range"], *rows]
+        f"A whole script that loads {SAMPLES:,} files of 48 KiB",
+        [["way", "seconds", "range"], *rows],
     )
     return results
 

@@ -24,23 +24,30 @@ _GLOBALS = {
     "DispatchKey": "torch:_C.DispatchKey",
     "can_set_data": "torch:_has_compatible_shallow_copy_type",
     "count_dispatch_modes": "torch:_C._len_torch_dispatch_stack",
+    "default_store": "torch.distributed.distributed_c10d:_get_default_store",
     "fix_weakref": "torch:Tensor._fix_weakref",
     "forbid_data_ptr": "torch:_C._set_throw_on_mutable_data_ptr",
+    "get_base": "torch:Tensor._base.__get__",
     "has_kernel": "torch:_C._dispatch_has_kernel_for_dispatch_key",
     "is_view": "torch:Tensor._is_view",
     "legacy_loader": "torch.serialization:_legacy_load",
     "make_subclass": "torch:Tensor._make_subclass",
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
+    "no_functions": "torch:_C.DisableTorchFunction",
     "no_subclass_functions": "torch:_C.DisableTorchFunctionSubclass",
     "no_torch_function": "torch:_C._disabled_torch_function_impl",
+    "old_global_rank": "torch.distributed.distributed_c10d:_get_global_rank",  # before torch 1.13
     "open_file": "torch.serialization:_open_file_like",
     "open_zip_writer": "torch.serialization:_open_zipfile_writer",
     "parse_to": "torch:_C._nn._parse_to",
     "set_creation_meta": "torch:_C._autograd._set_creation_meta",
     "storage_restorer": "torch.serialization:_get_restore_location",
     "swap_tensor_impl": "torch:_C._swap_tensor_impl",
+    "to_copy": "torch:ops.aten._to_copy.default",
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_map_only": "torch.utils._pytree:tree_map_only",
+    "unpatched_functions": "torch:_C._VariableFunctions",
+    "unsafe_view": "torch:ops.aten._unsafe_view.default",
     "zip_loader": "torch.serialization:_load",
 }
 
@@ -89,6 +96,13 @@ run_kernel = _attribute("OpOverload", "_op_dk")
 schema_of = _attribute("OpOverload", "_schema")
 
 
+def require_parameter_flag() -> None:
+    """nn.Parameter leaves a subclass's type as it is, and sets an attribute."""
+    probe: Any = type("Probe", (torch.Tensor,), {})
+    if "_is_param" not in vars(torch.nn.Parameter(probe(), requires_grad=False)):
+        raise _missing("Tensor._is_param")
+
+
 def _missing(name: str) -> UsageError:
     return UsageError(
         f"lazyload needs {name}, which torch {torch.__version__} does not have. Upgrade lazyload, "
@@ -122,6 +136,13 @@ _load_pre_hooks = _attribute("Module", "_load_state_dict_pre_hooks")
 def loaders_of(module: torch.nn.Module) -> list[Any]:
     """The code that load_state_dict hands a module's part of the state dict to."""
     return [*_load_pre_hooks(module).values(), _load_method(module)]
+
+
+def optimizer_load_hooks(optimizer: Any) -> Any:
+    """Those that run before its load_state_dict. Older releases have none."""
+    if not hasattr(optimizer, "register_load_state_dict_pre_hook"):
+        return {}
+    return _attribute("Optimizer", "_optimizer_load_state_dict_pre_hooks")(optimizer)
 
 
 def is_known_loader(hook: Any) -> bool:
