@@ -9,11 +9,17 @@ CSRC := $(wildcard csrc/*.?pp csrc/*/*.?pp)
 NATIVE := setup.py $(CSRC)
 CXX_FILES := $(CSRC) $(wildcard tests/engine/*.cpp tests/engine/standin/*.cpp fuzz/*.cpp)
 
-.PHONY: demo test test-old test-slow test-programs test-lazy-minimum test-sat test-vllm \
+.PHONY: demo demo-old test test-old test-slow test-programs test-lazy-minimum test-sat test-vllm \
 	test-transformers4 test-scripts gpu-test gpu lint benchmark fuzz minio
 
 demo: .venv/.installed
+	.venv/bin/python -m benchmarks.unchanged --cases capped
+	@if $(PYTHON_OLD) -V >/dev/null 2>&1; then $(MAKE) --no-print-directory demo-old; \
+	else echo "For the same on torch 1.12.1, set PYTHON_OLD to a Python 3.8."; fi
 	.venv/bin/python -m benchmarks.job --ranks 2 --layers 1
+
+demo-old: .venv-old/.installed
+	.venv-old/bin/python -m benchmarks.unchanged --cases capped
 
 test: .venv/.installed minio
 	.venv/bin/python -m pytest -n 2

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 import threading
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,6 +14,15 @@ Replacement = Callable[..., Any]  # takes the original function, and then the ca
 
 _lock = threading.Lock()
 _is_suspended = ContextVar("is_suspended", default=False)
+
+
+def _renew_lock() -> None:
+    """The thread that held it does not exist in a forked child."""
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 class Patch:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import resource
 import weakref
-from contextlib import suppress
 from dataclasses import replace
 
 from lazyload.core.manifest import Extent, Source
@@ -15,20 +13,18 @@ from lazyload.patching import overwrites
 from lazyload.storage import storage_for
 from lazyload.storage.local import LOCAL
 
-OWN_FILES = "/proc/self/fd"
-
 
 class HeldPath(str):
     """Leads to one open file. The file closes when no extent has this path any more."""
 
     def __new__(cls, path: str) -> HeldPath:
         fd = os.open(path, os.O_RDONLY)
-        self = super().__new__(cls, f"{OWN_FILES}/{fd}")
+        self = super().__new__(cls, f"{overwrites.OWN_FILES}/{fd}")
         weakref.finalize(self, os.close, fd).atexit = False
         if fd > resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2:
             raise NotStreamable("over half of the open files that `ulimit -n` allows are in use")
         status = os.fstat(fd)
-        if _is_open_for_writing(status):
+        if overwrites.open_modes(status) - {os.O_RDONLY}:
             raise NotStreamable("this process has it open for writing")
         overwrites.protect(status)
         return self
@@ -51,12 +47,3 @@ def hold_in_place(source: Source) -> None:
         for extent in source.extents
     ]
     object.__setattr__(source, "extents", tuple(extents))
-
-
-def _is_open_for_writing(status: os.stat_result) -> bool:
-    for fd in map(int, os.listdir(OWN_FILES)):
-        with suppress(OSError):  # such as the listing's own, which is closed by now
-            is_writable = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
-            if is_writable and os.path.samestat(os.fstat(fd), status):
-                return True
-    return False

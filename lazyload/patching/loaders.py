@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 from lazyload.core import totals
+from lazyload.core.collector import collector_paused
 from lazyload.core.limits import MIN_STREAMED_BYTES
 from lazyload.core.text import log, printable, size
 from lazyload.errors import CheckpointError
@@ -72,8 +73,9 @@ def _torch_load(
         return load(*args, **kwargs)
     obstacle = _obstacle(path, nbytes) or ("it asks for mmap" if kwargs.get("mmap") else None)
     if path and not obstacle:
-        from lazyload.patching.held_files import hold
-        from lazyload.patching.torch_file import TorchFile
+        with collector_paused():  # or the imports set off a search of all of torch's objects
+            from lazyload.patching.held_files import hold
+            from lazyload.patching.torch_file import TorchFile
 
         try:
             opened = TorchFile(hold(path, name_of(file)), options, is_open_ended=True)
@@ -129,9 +131,11 @@ def regular_file(file: Any) -> tuple[str | None, int]:
             return (
                 (os.fsdecode(file), status.st_size) if stat.S_ISREG(status.st_mode) else (None, 0)
             )
+        if type(file) is io.BytesIO:
+            return None, len(file.getvalue())  # which shares the memory, as getbuffer does not
     except (OSError, ValueError):  # the original function says what is wrong
-        return None, 0
-    return None, sys.getsizeof(file) if type(file) is io.BytesIO else 0
+        pass
+    return None, 0
 
 
 def name_of(file: Any) -> str:

@@ -5,6 +5,7 @@ The path is given a new file. The tensors keep the old one, which they hold open
 
 from __future__ import annotations
 
+import fcntl
 import importlib
 import os
 import shutil
@@ -19,15 +20,17 @@ from lazyload.core.limits import MIN_STREAMED_BYTES
 from lazyload.errors import CheckpointError
 from lazyload.integrations.patches import patch_of
 
-# By device and inode. A file stays here after its tensors are gone, since the job's other ranks
-# may still refer to it.
-_protected: set[tuple[int, int]] = set()
+OWN_FILES = "/proc/self/fd"
+
+# By device, inode and size, since inodes are reused. A file stays here after its tensors are gone:
+# the job's other ranks may still refer to it.
+_protected: set[tuple[int, int, int]] = set()
 _guards = ExitStack()  # never left, as tensors outlive any block
 
 
 def protect(status: os.stat_result) -> None:
     _guard_for_good()
-    _protected.add((status.st_dev, status.st_ino))
+    _protected.add((status.st_dev, status.st_ino, status.st_size))
 
 
 @contextmanager
@@ -43,6 +46,16 @@ def guarding_torch() -> Iterator[None]:
 def guarding_safetensors() -> ContextManager[None]:
     module = importlib.import_module("safetensors.torch")
     return patch_of(module, "serialize_file").applied_everywhere(_serialize_file)
+
+
+def open_modes(status: os.stat_result) -> set[int]:
+    """The access modes in which this process has a file open."""
+    modes = set()
+    for fd in map(int, os.listdir(OWN_FILES)):
+        with suppress(OSError):  # such as the listing's own, which is closed by now
+            if os.path.samestat(os.fstat(fd), status):
+                modes.add(fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE)
+    return modes
 
 
 @lru_cache(None)
@@ -75,7 +88,8 @@ def _written_aside(file: Any) -> Iterator[Any]:
         with _replacing(file, status) as target:
             yield target
         return
-    if status and status.st_size >= MIN_STREAMED_BYTES and status.st_nlink == 1:
+    is_large = status and status.st_size >= MIN_STREAMED_BYTES
+    if status and is_large and status.st_nlink == 1 and not open_modes(status):
         with suppress(CheckpointError), _replacing(file, status) as target:
             open(target, "x").close()  # another process of the job may refer to the old file
     yield file
@@ -144,4 +158,4 @@ def _writable_file(file: Any) -> os.stat_result | None:
 
 
 def _is_protected(status: os.stat_result) -> bool:
-    return (status.st_dev, status.st_ino) in _protected
+    return (status.st_dev, status.st_ino, status.st_size) in _protected

@@ -53,7 +53,7 @@ class Tensors:
     def read(self, name: str, device: torch.device) -> torch.Tensor:
         buffer, shape = self.buffer(name, device), self.specs[name].shape
         if device.type == "meta" or not buffer.count:
-            return torch.empty(shape, dtype=buffer.dtype, device=device)
+            return memory.empty(shape, buffer.dtype, device)
         return buffer.read().view(shape).detach()
 
 
@@ -64,5 +64,4 @@ def empty_storage(nbytes: int, device: torch.device) -> Any:
 def lazy_tensor(buffer: Buffer, geometry: Geometry) -> torch.Tensor:
     from lazyload.lazy.tensor import LazyTensor
 
-    with torch.inference_mode(False):
-        return LazyTensor(View(buffer, geometry))
+    return LazyTensor(View(buffer, geometry))

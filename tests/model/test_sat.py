@@ -6,9 +6,18 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from ranks import run_ranks
+from ranks import free_port, run_ranks
 from safetensors.torch import load_file
-from support import ROTARY, assert_same, code_blocks, shard_path, torch_load
+from support import (
+    ROTARY,
+    assert_same,
+    code_blocks,
+    python,
+    save_glm,
+    shard_path,
+    torch_load,
+    whole_glm,
+)
 
 import lazyload
 
@@ -70,6 +79,37 @@ def test_its_own_loader_opens_what_convert_wrote(samples, tmp_path):
     lazyload.convert(samples / "glm" / "source_tp8", tmp_path, world_size=4, format="pt")
     outcomes = run_ranks(check_logits, samples / "glm", tmp_path, False)
     assert [outcome.error for outcome in outcomes] == [""] * 4
+
+
+UNCHANGED_SCRIPT = """
+import io, sys, torch
+from SwissArmyTransformer.training import load_checkpoint
+from model.test_sat import start
+from payloads import is_unread
+from support import assert_same, shard_path
+
+torch.distributed.init_process_group("gloo")
+model_class, args = start(sys.argv[1], fp16=True)
+args.vocab_size = int(sys.argv[2])
+model, seen = model_class(args).half(), []
+note = lambda state, *_: seen.extend(map(is_unread, state.values()))
+model._register_load_state_dict_pre_hook(note)
+assert load_checkpoint(model, args) == 49300
+assert seen and all(seen)
+saved = shard_path(sys.argv[1], torch.distributed.get_rank()).read_bytes()
+assert_same(model.state_dict(), torch.load(io.BytesIO(saved))["module"])  # left to torch
+"""
+
+
+def test_its_own_loader_streams_under_lazyload_run(tmp_path):
+    vocabulary = 140_000  # so that each shard is large enough to stream
+    save_glm(tmp_path, whole_glm(hidden=64, inner=176, vocabulary=vocabulary), 4)
+    (tmp_path / "generate.py").write_text(UNCHANGED_SCRIPT)
+    torchrun = ["-m", "torch.distributed.run", "--nproc_per_node=4", f"--master_port={free_port()}"]
+    done = python(
+        *torchrun, "-m", "lazyload", "run", tmp_path / "generate.py", tmp_path, vocabulary
+    )
+    assert done.stderr.count("lazyload: 4.3 MiB streamed") == 4
 
 
 def run_documented_lines(rank, glm, source, bits):

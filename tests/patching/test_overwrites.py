@@ -128,6 +128,13 @@ def test_a_file_that_is_open_for_writing_is_read_at_once(tmp_path):
     assert torch.equal(loaded, ballast())
 
 
+def test_a_file_that_the_program_has_open_is_still_written_in_place(tmp_path):
+    with open(tmp_path / "model.pt", "w+b") as file, lazyload.patch():
+        for seed in range(2):
+            torch.save(ballast(seed), file.name)
+        assert torch.equal(torch.load(file), ballast(1))
+
+
 def test_another_rank_may_save_over_the_file(tmp_path):
     path = save({"w": ballast()}, tmp_path / "model.pt")
     old = lazyload.load(path)

@@ -11,7 +11,7 @@ import pytest
 import torch
 from payloads import ballast
 from ranks import free_port
-from support import cli, environment, flip_byte_of, python, save
+from support import ROOT, cli, environment, flip_byte_of, python, save
 
 SUMMARY = r"lazyload: (.*) streamed, (.*) not streamed\n"
 SURROUNDINGS = """
@@ -51,6 +51,21 @@ def test_the_script_finds_what_python_gives_it(start, write):
     write(SURROUNDINGS, "inner/main.py")
     write(SURROUNDINGS, "inner/__main__.py")
     done = assert_as_python(*start, "--help", "--io", "-m", "--", "two words", "--version")
+    assert re.fullmatch(SUMMARY, done.stderr)
+
+
+def test_a_module_may_follow_the_options(write):
+    write("import sys; print(sys.argv[1:])")
+    printed = cli("run", "--no-verify", "-m", "script", "--io", "--", "-m", "a").stdout
+    assert printed == "['--io', '--', '-m', 'a']\n"
+
+
+def test_it_starts_where_python_ignores_the_environment(write):
+    script = write("import sys; print(sys.flags.optimize)")
+    done = python(
+        "-E", "-m", "lazyload", "run", os.path.abspath(script), cwd=ROOT, PYTHONOPTIMIZE=1
+    )
+    assert done.stdout == "0\n"
     assert re.fullmatch(SUMMARY, done.stderr)
 
 
