@@ -46,14 +46,14 @@ class LazyStateDict(Dict[str, torch.Tensor]):
         self._hooks.pop().remove()
         try:
             if error_type is None:
-                owners = every_owner() if self._is_used_elsewhere() else []
+                owners = every_owner() if self.is_used_elsewhere() else []
                 kept = Kept([*LazyTensor.owned.values(), *self._modules, *owners], skipped=self)
                 kept.materialize(self._reader)
                 self._reader.finish()
         finally:
             self._reader.close()
 
-    def _is_used_elsewhere(self) -> bool:
+    def is_used_elsewhere(self) -> bool:
         """Whether more than this dict refers to its tensors. It can save a slow search."""
         own = Counter(map(id, self.values()))
         tensors = [object(), *live_tensors(self._reader)]

@@ -14,6 +14,7 @@ from torch import nn
 
 from lazyload.engine.engine import ReadOptions
 from lazyload.engine.progress import Progress
+from lazyload.lazy.copying import copy_at_once
 from lazyload.lazy.reader import Reader
 from lazyload.lazy.tensor import AssigningData, LazyTensor
 from lazyload.model.tensors import ModelTensor
@@ -42,16 +43,11 @@ class BatchingReader(Reader):
         self._requests: list[Request] = []
         self._targets: list[torch.Tensor] = []
 
-    @contextmanager
-    def holding(self, storage: int) -> Iterator[None]:
+    def hold(self, storage: int | None) -> None:
         """Other reads, such as those for a temporary tensor, still run at once."""
         if storage in self._storages:  # the copies may overlap, and a run has no order
             self.flush()
         self._holding = storage
-        try:
-            yield
-        finally:
-            self._holding = None
 
     def fill(self, requests: Sequence[Request], targets: Sequence[torch.Tensor]) -> None:
         if self._holding is None or {*map(storage_id, targets)} != {self._holding}:
@@ -98,7 +94,7 @@ class Copies(AssigningData):
         super().__init__()
         self.errors: list[Exception] = []  # of copies; load_state_dict keeps only their text
         self._model, self._reader = model, reader
-        self._done = {(id(target), _mark(target)[0], id(source)) for target, source in done}
+        self._done = {(id(target), _storage(target), id(source)) for target, source in done}
         self._before = {entry: _mark(entry.tensor) for entry in watched}
         self._blank = {self._before[entry][0]: entry for entry in blank}
         self._written: set[int] = set()
@@ -122,54 +118,69 @@ class Copies(AssigningData):
                 yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call = partial(super().__torch_function__, func, types, args, kwargs)
-        name = getattr(func, "__name__", "")
-        if name in ("__get__", "__set__"):
-            name = f"{getattr(func.__self__, '__name__', '')}.{name}"
+        name, kwargs = _name_of(func), kwargs or {}
+        if name == "shape.__get__" and type(args[0]) is LazyTensor:
+            with torch_private.no_subclass_functions():  # half of the time is the second dispatch
+                return func(*args)
         if name in _DESCRIBE:
-            return call()
-        if (out := (kwargs or {}).get("out")) is not None:
-            name += "_"  # it works in place, on the first of these leaves
-        is_copy = name == "copy_" and len(args) > 1 and isinstance(args[1], LazyTensor)
-        leaves = args[:1] if is_copy else torch_private.tree_leaves((out, args, kwargs))
-        real = [t for t in leaves if isinstance(t, torch.Tensor) and not isinstance(t, LazyTensor)]
-        if not real:
-            return call()
+            return func(*args, **kwargs)
+        call = partial(super().__torch_function__, func, types, args, kwargs)
         try:
-            if is_copy:
+            if (
+                name == "copy_"
+                and len(args) > 1
+                and type(args[1]) is LazyTensor is not type(args[0])
+            ):
                 return self._copy(call, args[0], args[1], sys._getframe(1))
-            self._reader.flush()
-            return self._operate(call, name, real)
+            return self._operate(call, name, args, kwargs)
         except Exception as error:
             if name == "copy_":
                 self.errors.append(error)
             raise
 
     def _copy(self, call: Callable[[], Any], target: Any, source: Any, caller: FrameType) -> Any:
-        storage, _ = _mark(target)
+        storage = _storage(target)
         if (id(target), storage, id(source)) in self._done and storage not in self._written:
             return target
-        with self._reader.holding(storage):
-            result = self._operate(call, "copy_", [target])
+        self._zero_if_blank(storage, target)
+        self._reader.hold(storage)
+        try:
+            with torch_private.no_subclass_functions():
+                is_copied = type(target) is nn.Parameter and copy_at_once(target, source)
+            result = target if is_copied else call()
+        finally:
+            self._reader.hold(None)
+        self._written.add(storage)
         if not _returns_to_torch(caller, self._model):
             self._reader.flush()
         return result
 
-    def _operate(self, call: Callable[[], Any], name: str, tensors: list[torch.Tensor]) -> Any:
-        before = [_mark(tensor) for tensor in tensors]
+    def _operate(self, call: Callable[[], Any], name: str, args: Any, kwargs: Any) -> Any:
+        if (out := kwargs.get("out")) is not None:
+            name += "_"  # it works in place, on the first of these leaves
+        leaves = torch_private.tree_leaves((out, args, kwargs))
+        real = [t for t in leaves if isinstance(t, torch.Tensor) and type(t) is not LazyTensor]
+        if not real:
+            return call()
+        self._reader.flush()
+        before = list(map(_mark, real))
         for index, (storage, _) in enumerate(before):
-            if (entry := self._blank.pop(storage, None)) and not self.is_written(entry):
-                whole, part = local_tensor(entry.tensor), local_tensor(tensors[index])
-                is_overwritten = not index and name in ("copy_", "data.__set__")
-                if not (is_overwritten and part.numel() == whole.numel()):
-                    whole.data.zero_()  # the code may write only a part
+            is_target = not index and name in ("copy_", "data.__set__")
+            self._zero_if_blank(storage, real[0] if is_target else None)
         result = call()
-        self._written.update(old[0] for t, old in zip(tensors, before) if _mark(t) != old)
+        self._written.update(old[0] for t, old in zip(real, before) if _mark(t) != old)
         has_no_version = before[0][1] is None  # it is an inference tensor
         is_in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
         if name in _WRITE_UNSEEN or (has_no_version and is_in_place):
             self._written.add(before[0][0])
         return result
+
+    def _zero_if_blank(self, storage: int, overwritten: torch.Tensor | None) -> None:
+        """Before its first use, since the code may write only a part."""
+        if (entry := self._blank.pop(storage, None)) and not self.is_written(entry):
+            whole = local_tensor(entry.tensor)
+            if overwritten is None or local_tensor(overwritten).numel() != whole.numel():
+                whole.data.zero_()
 
     def _run_post_hook(self, hook: Any, *args: Any) -> Any:
         if torch_private.is_fsdp_hook(hook):  # `ModelTensor.connect` does its work
@@ -185,11 +196,22 @@ def _restore(hooks: dict[int, Any], key: int, hook: Any) -> None:
         hooks[key] = hook
 
 
+@lru_cache(maxsize=256)
+def _name_of(func: Any) -> str:
+    name = getattr(func, "__name__", "")
+    is_property = name in ("__get__", "__set__")
+    return f"{getattr(func.__self__, '__name__', '')}.{name}" if is_property else name
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    with torch_private.no_subclass_functions():
+        return storage_id(local_tensor(tensor))
+
+
 def _mark(tensor: torch.Tensor) -> tuple[int, int | None]:
     """Its storage and its version."""
     with torch_private.no_subclass_functions():
-        version = None if tensor.is_inference() else torch_private.version_of(tensor)
-        return storage_id(local_tensor(tensor)), version
+        return _storage(tensor), None if tensor.is_inference() else torch_private.version_of(tensor)
 
 
 def _returns_to_torch(frame: FrameType | None, model: nn.Module) -> bool:

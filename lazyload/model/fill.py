@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
+from lazyload.core.collector import collector_paused
 from lazyload.core.text import log
 from lazyload.engine.engine import ReadOptions
 from lazyload.engine.executor import Executor
 from lazyload.engine.progress import Progress
 from lazyload.model.match import Match
-from lazyload.model.placement import Placement, Wanted, parts_of
+from lazyload.model.placement import Examples, Placement, Wanted, parts_of
 from lazyload.model.report import LoadReport, log_leftovers, mismatch, rename_advice
 from lazyload.model.tensors import ModelTensor, is_unwritten
 from lazyload.model.wiring import warn_of_padded_ties
@@ -27,7 +28,8 @@ def fill_model(
 ) -> LoadReport:
     """`versions` are the modules' versions that the checkpoint records."""
     report, unset = match.report, _unset_buffers(match)
-    on_host = _run_requests(match, wanted, reading, progress)
+    with collector_paused():
+        on_host = _run_requests(match, wanted, reading, progress)
     for entry, spec in match.long_tables.items():
         _take_repeated(entry, on_host[spec.name], wanted.placements[entry])
     blank = _place_others(match, wanted)
@@ -36,11 +38,13 @@ def fill_model(
         from lazyload.model.through_hooks import run_hooks
 
         extra_states = {extra.name: extra.value(on_host) for extra in match.extra_states}
-        report, unwritten = run_hooks(match, blank, extra_states, versions, reading, progress)
+        report, unwritten = run_hooks(
+            match, blank, unset, extra_states, versions, reading, progress
+        )
         for entry in unwritten.intersection(blank):
             set_data(entry.tensor, memory.empty_like(entry.tensor, device="meta"))
         _connect(match, wanted)
-        unset = [entry for entry in unset if entry in unwritten or entry not in match.hooked]
+        unset = [entry for entry in unset if entry in unwritten]
         if match.strict and any(report):
             raise mismatch(match.source, report, [], match.has_any(report), is_unchanged=False)
     else:
@@ -55,16 +59,19 @@ def _run_requests(
 ) -> dict[str, torch.Tensor]:
     """Fills all that no hook can change, in one run. Returns the tensors of `wanted.on_host`."""
     entries = [entry for entry in match.loaded if entry not in match.hooked]
-    memory.mark_written(holder.get() for entry in entries for holder in entry.holders)
+    memory.mark_written(tensor for entry in entries for tensor in (entry.tensor, *entry.twins))
     targets: list[torch.Tensor] = []
+    examples: Examples = {}
     arriving = {}  # they stay as they are if the read fails
     for entry in entries:
-        placement = wanted.placements[entry]
-        if not placement.keeps(entry):
-            arriving[entry] = placement.allocate(entry.tensor)
+        tensor = entry.tensor
+        if entry in wanted.replaced:
+            placement = wanted.placements[entry]
+            arriving[entry] = tensor = placement.allocate(tensor, examples)
             if entry.tensor.device == placement.device:  # frees the old one now: both may not fit
                 entry.put(arriving.pop(entry))
-        targets += (part for _, part in parts_of(arriving.get(entry, entry.tensor)))
+                tensor = entry.tensor
+        targets += [part for _, part in parts_of(tensor)]
     on_host = places.allocate(list(wanted.on_host.values()), devices.CPU)
     with Executor(wanted.requests, reading, progress, calculate) as executor:
         executor.run(wanted.requests, TensorSink(targets + on_host))
@@ -80,12 +87,14 @@ def _place_others(match: Match, wanted: Wanted) -> list[ModelTensor]:
         set_data(entry.tensor, memory.empty((0,), dtype, device))
     blank = []
     for entry, placement in wanted.placements.items():
+        if entry not in wanted.replaced or (entry in match.loaded and entry not in match.hooked):
+            continue
         old = entry.tensor
         if old.is_meta:
             if entry in match.hooked and entry not in match.long_tables:
                 entry.put(placement.allocate(old))
                 blank.append(entry)
-        elif placement.converts(entry) or (entry in match.hooked and not entry.is_writable):
+        elif placement.converts(entry) or entry in match.hooked:
             values = placement.allocate(old)
             memory.copy_bits(local_tensor(old).detach(), local_tensor(values))
             entry.put(values)
@@ -102,10 +111,12 @@ def _connect(match: Match, wanted: Wanted) -> None:
 
 
 def _unset_buffers(match: Match) -> list[ModelTensor]:
-    filled = {*match.long_tables, *(entry for entry in match.loaded if entry not in match.hooked)}
+    if not match.is_emptied:
+        return []
+    filled = {*match.long_tables, *(match.loaded.keys() - match.hooked)}
     return [
         entry
-        for entry in (match.tensors if match.is_emptied else ())
+        for entry in match.tensors
         if not (entry in filled or entry.fault or isinstance(entry.tensor, torch.nn.Parameter))
         and is_unwritten(entry.tensor)
     ]

@@ -12,8 +12,9 @@ def declared_ties(module: nn.Module) -> Iterator[tuple[str, str]]:
     """Each source with a name that should share its tensor. Both are relative to the module."""
     for target, source in (vars(module).get("all_tied_weights_keys") or {}).items():
         yield source, target
-    if getattr(getattr(module, "config", None), "tie_word_embeddings", False):
-        head = getattr(module, "get_output_embeddings", lambda: None)()
+    get_head = getattr(type(module), "get_output_embeddings", None)
+    if get_head and getattr(getattr(module, "config", None), "tie_word_embeddings", False):
+        head = get_head(module)
         if head is not None and hasattr(module, "get_input_embeddings"):
             table = module.get_input_embeddings()  # type: ignore[operator]
             names = {inner: name for name, inner in module.named_modules()}
@@ -28,4 +29,5 @@ def is_initialized(tensor: torch.Tensor) -> bool:
 def is_offloaded(module: nn.Module) -> bool:
     """Whether accelerate keeps the module's weights elsewhere, and brings them for each call."""
     hook = vars(module).get("_hf_hook")
-    return any(getattr(each, "offload", False) is True for each in getattr(hook, "hooks", [hook]))
+    hooks = getattr(hook, "hooks", [hook]) if hook else ()
+    return bool(hooks) and any(getattr(each, "offload", False) is True for each in hooks)

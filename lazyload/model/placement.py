@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Dict, Iterator, NamedTuple
 
 import torch
 
@@ -24,6 +24,9 @@ from lazyload.planning.specs import TensorSpec
 from lazyload.runtime import devices, memory, places, torch_private
 from lazyload.runtime.dtensor import is_dtensor, local_boxes, local_tensor
 
+META = torch.device("meta")
+Examples = Dict[object, torch.Tensor]  # to make another like one of these is quicker
+
 
 class Placement(NamedTuple):
     device: torch.device
@@ -32,11 +35,7 @@ class Placement(NamedTuple):
     def converts(self, entry: ModelTensor) -> bool:
         return self != (entry.tensor.device, entry.tensor.dtype)
 
-    def keeps(self, entry: ModelTensor) -> bool:
-        """Whether the tensor's memory can be filled as it is."""
-        return entry.is_writable and not self.converts(entry)
-
-    def allocate(self, old: torch.Tensor) -> torch.Tensor:
+    def allocate(self, old: torch.Tensor, examples: Examples | None = None) -> torch.Tensor:
         """In the old tensor's memory format, such as channels_last."""
         if old.is_inference() != torch.is_inference_mode_enabled():
             with torch.inference_mode(old.is_inference()):  # or it could not be trained
@@ -44,12 +43,17 @@ class Placement(NamedTuple):
         if is_dtensor(old):
             return memory.empty_like(old, dtype=self.dtype, device=self.device)
         strides = None if old.is_contiguous() else _dense_like(old).stride()
-        return memory.empty(old.shape, self.dtype, self.device, strides)
+        examples, key = {} if examples is None else examples, (self, old.shape, strides)
+        if key in examples:
+            return memory.empty_like(examples[key])
+        examples[key] = memory.empty(old.shape, self.dtype, self.device, strides)
+        return examples[key]
 
 
 @dataclass(frozen=True)
 class Wanted:
     placements: dict[ModelTensor, Placement]  # of all that have values, or may get them
+    replaced: set[ModelTensor]  # those of them whose memory can't be filled as it is
     shapeless: dict[ModelTensor, Placement]  # those of lazy modules
     aliases: dict[ModelTensor, Alias | None]
     requests: list[Request]  # for the parts of what no hook can change, and then for `on_host`
@@ -65,18 +69,19 @@ def model_requests(match: Match, device: torch.device | None, dtype: DType | Non
     shapeless: dict[ModelTensor, Placement] = {}
     for entry in match.tensors:
         old, spec = entry.tensor, match.loaded.get(entry)
-        is_meta = old.device.type == "meta"
+        is_meta = old.device == META
         may_load = spec or entry in match.long_tables or entry in match.hooked
         if (may_load or not is_meta) and entry.fault in ("", SHAPELESS):
             where = device or (default_device(_home(entry)) if is_meta else old.device)
             chosen = shapeless if entry.fault else placements
             chosen[entry] = Placement(where, _new_dtype(entry, spec, dtype))
     converted = {entry for entry, placement in placements.items() if placement.converts(entry)}
-    if faults := list(wiring_faults(match.model, match.tensors, converted)):
+    replaced = converted | {entry for entry in placements if not entry.is_writable}
+    if faults := list(wiring_faults(match.model, match.tensors, converted, replaced)):
         raise refusal(match.source, faults)
     aliases = find_aliases(
         (e for e in match.tensors if e not in match.loaded and e not in match.hooked),
-        (entry for entry in match.loaded if entry in converted or not entry.is_writable),
+        (entry for entry in match.loaded if entry in replaced),
     )
     placements = {entry: to for entry, to in placements.items() if not aliases.get(entry)}
 
@@ -87,7 +92,7 @@ def model_requests(match: Match, device: torch.device | None, dtype: DType | Non
     ]
     for entry, spec in match.loaded.items():
         group = expected if entry in match.hooked else requests
-        group += requests_for(entry, spec, placements[entry])
+        group += requests_for(entry, spec, placements[entry], entry not in replaced)
     on_host = {**match.extra_specs, **{spec.name: spec for spec in match.long_tables.values()}}
     requests += places.request_new(list(on_host.values()), devices.CPU)
     other_needs = [
@@ -96,7 +101,7 @@ def model_requests(match: Match, device: torch.device | None, dtype: DType | Non
         if entry in converted and entry not in match.loaded
     ]
     plan = plan_reads(requests + expected, other_needs)
-    return Wanted(placements, shapeless, aliases, requests, on_host, plan)
+    return Wanted(placements, replaced, shapeless, aliases, requests, on_host, plan)
 
 
 def parts_of(
@@ -114,13 +119,15 @@ def parts_of(
     return [(box, local if len(boxes) == 1 else local[place]) for box, place in boxes]
 
 
-def requests_for(entry: ModelTensor, spec: TensorSpec, placement: Placement) -> Iterator[Request]:
-    old, is_kept = local_tensor(entry.tensor), placement.keeps(entry)
+def requests_for(
+    entry: ModelTensor, spec: TensorSpec, placement: Placement, is_kept: bool
+) -> Iterator[Request]:
+    old = local_tensor(entry.tensor)
     if old is not entry.tensor and type(spec.tensor) is Quantized:
         raise UsageError(f"{entry.name} is a DTensor, which quantize can't fill.")
     dtype = devices.dtype_of(placement.dtype) or spec.dtype
-    held_bytes = _held_bytes(entry, placement)
-    if held_bytes and old.device.type == "cpu" and not memory.is_wrapper(old):
+    held_bytes = old.numel() * old.element_size() if is_kept else _held_bytes(entry, placement)
+    if held_bytes and placement.device == devices.CPU and not memory.is_wrapper(old):
         held_bytes = native.resident_bytes(old.data_ptr(), held_bytes)  # not the untouched pages
     parts = parts_of(entry.tensor, old if is_kept or old.is_contiguous() else _dense_like(old))
     for box, part in parts:
@@ -137,7 +144,7 @@ def requests_for(entry: ModelTensor, spec: TensorSpec, placement: Placement) -> 
 
 def _home(entry: ModelTensor) -> str | None:
     """The kind of device that a meta tensor belongs on. None: the default one."""
-    if any(map(torch_private.fsdp_offloads, entry.fsdp)):
+    if entry.fsdp and any(map(torch_private.fsdp_offloads, entry.fsdp)):
         return "cpu"
     tensor: Any = entry.tensor
     return tensor.device_mesh.device_type if is_dtensor(tensor) else None

@@ -60,6 +60,12 @@ class ModelTensor:
         return not (self.is_untied or overlaps)
 
     @property
+    def twins(self) -> list[torch.Tensor]:
+        """The other objects over the same memory."""
+        held = map(Holder.get, self.holders) if len(self.holders) > 1 else ()
+        return [tensor for tensor in held if tensor is not self.tensor]
+
+    @property
     def is_held(self) -> bool:
         """A hook may have put another object in its place."""
         return any(holder.table.get(holder.key) is self.tensor for holder in self.holders)
@@ -71,12 +77,12 @@ class ModelTensor:
             view, self.tensor = self.tensor, self.tensor.detach()
             vars(self.tensor).update(vars(view))
             self.holders, self.adopted = [], self.holders + self.adopted
-        held = [self.tensor, *map(Holder.get, self.holders)]
-        for tensor in {id(each): each for each in held}.values():
+        for tensor in (self.tensor, *self.twins):
             tensor.grad = None
             set_data(tensor, values)
         self.is_untied = False
-        self.connect()
+        if self.adopted or self.fsdp:
+            self.connect()
 
     def connect(self) -> None:
         """Makes the holders that it adopted, and FSDP2, refer to it and to its present memory."""
@@ -96,7 +102,7 @@ def find_tensors(model: nn.Module) -> ModelTensors:
     if not isinstance(model, nn.Module):
         raise UsageError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     modules = dict(model.named_modules())
-    if any(type(module).__name__ == "FullyShardedDataParallel" for module in modules.values()):
+    if any(kind.__name__ == "FullyShardedDataParallel" for kind in {*map(type, modules.values())}):
         raise UsageError(
             "The model is wrapped in FullyShardedDataParallel, whose flat parameters only "
             "collectives can fill. Call load_into before wrapping it, or shard it with "
@@ -170,7 +176,7 @@ def _fault(tensor: torch.Tensor) -> str:
     if is_wrapper(tensor):
         is_fake = type(tensor).__name__ == "FakeTensor"
         return "the model's tensor is a FakeTensor, with no memory" if is_fake else ""
-    if tensor.device.type in ("cpu", "cuda") and not is_backed(tensor):
+    if not (tensor.is_meta or is_backed(tensor)) and tensor.device.type in ("cpu", "cuda"):
         return "the model's tensor has had its memory freed, as FSDP and offloading do"
     return ""
 

@@ -10,6 +10,7 @@ from typing import Any, Mapping
 import torch
 from torch import nn
 
+from lazyload.core.collector import collector_paused
 from lazyload.engine.engine import ReadOptions
 from lazyload.engine.progress import Progress
 from lazyload.errors import CheckpointError
@@ -24,15 +25,18 @@ from lazyload.runtime import torch_private
 def run_hooks(
     match: Match,
     blank: list[ModelTensor],
+    unset: list[ModelTensor],
     extra_states: Mapping[str, Any],
     versions: dict[str, Any],
     reading: ReadOptions,
     progress: Progress,
 ) -> tuple[LoadReport, set[ModelTensor]]:
-    """Also gives those of `match.hooked` that nothing wrote to. `blank` have no values yet."""
+    """Also gives those of `blank` and `unset` that nothing wrote to. `blank` have new memory."""
     model, reader = match.model, BatchingReader(match.specs, reading, progress)
-    watched = [entry for entry in match.hooked if not entry.fault]
-    with LazyStateDict(match.specs, reader) as lazies:
+    watched = blank + unset
+    with collector_paused():
+        lazies = LazyStateDict(match.specs, reader)
+    with lazies:
         state = _state_for(match, lazies)
         state.update(extra_states)
         torch_private.set_module_versions(state, {**_versions_that_match(match), **versions})
@@ -49,7 +53,8 @@ def run_hooks(
         state = {}  # or the block's end would search the process for who keeps its tensors
         if reader.failure:
             raise reader.failure
-        materialize_model(model)
+        if lazies.is_used_elsewhere():
+            materialize_model(model)
     report = LoadReport([name for name in missing if name not in match.unrestored], unexpected)
     return tolerate(report), {entry for entry in watched if not copies.is_written(entry)}
 

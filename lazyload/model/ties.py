@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Callable
 
 import torch
@@ -22,12 +23,11 @@ def untie_different(
 ) -> tuple[ModelTensors, list[str]]:
     """Also gives the names that are untied. A name that the file lacks stays with the first."""
     groups: dict[ModelTensor, list[list[str]]] = {}
+    counts = Counter(tensors.named.values())
     for name, entry in tensors.named.items():
-        if name in specs and not entry.fault:
+        if counts[entry] > 1 and name in specs and not entry.fault:
             known = groups.setdefault(entry, [])
-            alike = (group for group in known if same_values(specs[group[0]], specs[name]))
-            group = next(alike, None) if known else None
-            if group:
+            if group := next((g for g in known if same_values(specs[g[0]], specs[name])), None):
                 group.append(name)
             else:
                 known.append([name])
@@ -66,6 +66,8 @@ def restore_declared(
     Also gives the names that stay untied, since they differ in the checkpoint.
     """
     named, every = tensors
+    if not (is_emptied or any(entry.tensor.is_meta for entry in every if not entry.fault)):
+        return tensors, []
     pairs = {
         (saved_prefix(f"{prefix}.{source}")[:-1], saved_prefix(f"{prefix}.{target}")[:-1]): None
         for prefix, module in model.named_modules()

@@ -19,27 +19,31 @@ FSDP_KEEPS_PADDING = (2, 10)
 
 
 def wiring_faults(
-    model: nn.Module, tensors: list[ModelTensor], converted: set[ModelTensor]
+    model: nn.Module,
+    tensors: list[ModelTensor],
+    converted: set[ModelTensor],  # they get another device or dtype
+    replaced: set[ModelTensor],  # they get new memory, for that or another reason
 ) -> Iterator[str]:
-    """`converted` are those that get another device or dtype."""
-    tensors = [
-        entry
-        for entry in tensors
-        if not entry.fault
-        and (entry in converted or entry.adopted or entry.fsdp or not entry.is_writable)
-    ]
+    tensors = [e for e in tensors if (e in replaced or e.adopted or e.fsdp) and not e.fault]
     if not tensors:
         return
     wrappers = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
     replicated = {id(parameter) for module in wrappers for parameter in module.parameters()}
     optimized = _optimized() if any(entry.adopted for entry in tensors) else set()
     for entry in tensors:
-        if fault := _fault(entry, entry in converted, replicated, optimized):
+        if entry in replaced and memory.is_wrapper(entry.tensor) and not is_dtensor(entry.tensor):
+            yield (
+                f"{entry.name}: only a {type(entry.tensor).__name__} knows how to make another, so "
+                "it can't be moved, cast, untied or taken off the meta device here; do that first"
+            )
+        elif (entry.fsdp or entry.adopted or replicated) and (
+            fault := _fault(entry, entry in converted, replicated, optimized)
+        ):
             yield f"{entry.name}: {fault}"
 
 
 def warn_of_padded_ties(tensors: Iterable[ModelTensor]) -> None:
-    names = [entry.name for entry in tensors if _is_padded_tie(entry)]
+    names = [entry.name for entry in tensors if entry.fsdp and _is_padded_tie(entry)]
     if names:
         log.warning(
             "FSDP2 sharded each name of these ties by itself, and unevenly: %s. They train "
@@ -53,12 +57,6 @@ def _fault(
     entry: ModelTensor, is_converted: bool, replicated: set[int], optimized: set[int]
 ) -> str:
     tensor, dropped = entry.tensor, {id(holder.get()) for holder in entry.adopted}
-    needs_memory = is_converted or not entry.is_writable
-    if needs_memory and memory.is_wrapper(tensor) and not is_dtensor(tensor):
-        return (
-            f"only a {type(tensor).__name__} knows how to make another, so it can't be moved, "
-            "cast, untied or taken off the meta device here; do that first"
-        )
     if is_converted and any(map(torch_private.fsdp_has_run, entry.fsdp)):
         return (
             "FSDP2 fixed its dtype and device at the model's first forward pass; load without "

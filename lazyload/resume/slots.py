@@ -56,7 +56,7 @@ class Slot:
         if dtype.kind != tensor.dtype.kind:  # torch casts even integers to a parameter's dtype
             tensor = cast(tensor, dtype, is_checked=False)
         entry, placement = ModelTensor(self.name, template), Placement(self.device, template.dtype)
-        made = list(requests_for(entry, TensorSpec(self.name, tensor), placement))
+        made = list(requests_for(entry, TensorSpec(self.name, tensor), placement, is_kept=False))
         return [
             each._replace(place=each.place._replace(held_bytes=self.held_bytes // len(made)))
             for each in made

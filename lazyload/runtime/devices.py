@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from functools import lru_cache
 from typing import Callable
 
 import torch
@@ -50,6 +51,7 @@ def torch_dtype(dtype: DType, name: str) -> torch.dtype:
     return found
 
 
+@lru_cache(maxsize=None)
 def dtype_of(dtype: torch.dtype) -> DType | None:
     return DTYPES.get(str(dtype).rpartition(".")[2])
 

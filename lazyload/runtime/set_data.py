@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from lazyload.runtime import torch_private
+from lazyload.runtime.devices import CPU
 from lazyload.runtime.dtensor import is_dtensor
 
 
@@ -28,7 +29,7 @@ def set_data(tensor: torch.Tensor, values: torch.Tensor) -> None:
     """The tensor keeps its class, attributes, hooks and `requires_grad`."""
     if is_dtensor(tensor):
         torch_private.swap_contents(tensor, values)
-    elif torch_private.can_set_data(tensor, values):
+    elif tensor.is_meta == values.is_meta and torch_private.can_set_data(tensor, values):
         tensor.data = values
     elif _is_ordinary(tensor) and _is_ordinary(values):
         # A meta tensor is the same C++ object as a dense one, but torch's list of those omits it.
@@ -40,4 +41,4 @@ def set_data(tensor: torch.Tensor, values: torch.Tensor) -> None:
 
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:
-    return tensor.device.type in ("meta", "cpu", "cuda")
+    return tensor.is_meta or tensor.is_cuda or tensor.device == CPU

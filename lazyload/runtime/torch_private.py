@@ -180,6 +180,8 @@ def fsdp_records(module: torch.nn.Module) -> dict[str, Any]:
     for base in type(module).__mro__:
         if base.__name__ == "FSDPModule" and not is_fsdp_hook(base.reshard):  # type: ignore[attr-defined]
             raise _missing(_FSDP[0][:-1])
+    if not load_post_hooks(module):
+        return {}
     hooks = filter(is_fsdp_hook, load_post_hooks(module).values())
     records = [cell.cell_contents for hook in hooks for cell in hook.__closure__]
     return {_attributes(record, "_module_info.param_name")[0]: record for record in records}
