@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import Callable
+from typing import Callable, Iterator
 
 import torch
 from torch import nn
@@ -13,7 +13,7 @@ from lazyload.model.tensors import Holder, ModelTensor, ModelTensors, saved_pref
 from lazyload.planning.specs import TensorSpec, TensorSpecs
 from lazyload.runtime import torch_private
 from lazyload.runtime.dtensor import is_dtensor
-from lazyload.runtime.memory import is_wrapper
+from lazyload.runtime.memory import is_wrapper, storage_id
 
 SameValues = Callable[[TensorSpec, TensorSpec], bool]
 
@@ -61,7 +61,7 @@ def restore_declared(
     same_values: SameValues,
     is_emptied: bool,
 ) -> tuple[ModelTensors, list[str]]:
-    """accelerate's init_empty_weights, and to_empty(), undo a transformers model's ties.
+    """accelerate's init_empty_weights, and to_empty(), undo a model's ties.
 
     Also gives the names that stay untied, since they differ in the checkpoint.
     """
@@ -73,8 +73,8 @@ def restore_declared(
         for prefix, module in model.named_modules()
         for source, target in framework.declared_ties(module)
     }
-    untied = []
-    for source_name, target_name in pairs:
+    untied = {}
+    for source_name, target_name in (*pairs, *_meta_twins(named)):
         source, target = named.get(source_name), named.get(target_name)
         if not source or not target or source is target or not _can_tie(source, target):
             continue
@@ -85,13 +85,27 @@ def restore_declared(
             for entry in (source, target)
         ]
         if saved[0] and saved[1] and not same_values(saved[0], saved[1]):
-            untied.append(f"{target_name} from {source_name}")
+            untied[target] = f"{target_name} from {source_name}"
             continue
         source.adopted += target.holders + target.adopted
         source.fsdp += target.fsdp
         named = {name: source if entry is target else entry for name, entry in named.items()}
         every = [entry for entry in every if entry is not target]
-    return ModelTensors(named, every), untied
+    return ModelTensors(named, every), list(untied.values())
+
+
+def _meta_twins(named: dict[str, ModelTensor]) -> Iterator[tuple[str, str]]:
+    """init_empty_weights gives each name of a tie a Parameter of its own, over one meta storage."""
+    by_storage: dict[int, list[str]] = {}
+    for name, entry in named.items():
+        if not entry.fault and entry.tensor.is_meta and isinstance(entry.tensor, nn.Parameter):
+            by_storage.setdefault(storage_id(entry.tensor), []).append(name)
+    for names in by_storage.values():
+        firsts: dict[object, str] = {}
+        for name in names if len(names) > 1 else ():
+            tensor = named[name].tensor
+            key = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.requires_grad
+            yield firsts.setdefault(key, name), name
 
 
 def _can_tie(*entries: ModelTensor) -> bool:

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import assert_same, random, refused, save
+from support import assert_same, needs_lazy_tensors, random, refused, save
 from torch import nn
 
 import lazyload
@@ -103,3 +103,26 @@ def test_a_head_that_its_user_untied_stays_so(tmp_path):
     model.head = nn.Linear(8, 50, bias=False)
     lazyload.load_into(model, write(tmp_path, "pt", table, table))
     assert model.head.weight.data_ptr() != model.table.weight.data_ptr()
+
+
+@needs_lazy_tensors  # an older torch does not show a meta tensor's storage
+@pytest.mark.parametrize("saved", ["both", "one", "different"])
+def test_any_model_gets_back_the_tie_that_init_empty_weights_undid(tmp_path, saved):
+    accelerate = pytest.importorskip("accelerate")
+
+    def new(is_tied=True):
+        model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5))
+        if is_tied:
+            model[1].weight = model[0].weight
+        return model
+
+    expected = new(is_tied=saved != "different")
+    state = {k: v for k, v in expected.state_dict().items() if (saved, k) != ("one", "0.weight")}
+    with accelerate.init_empty_weights():
+        model = new()
+    lazyload.load_into(model, save(state, tmp_path / "a.pt"), device="cpu")
+    for each in (model, expected):
+        optimizer = torch.optim.Adam(each.parameters(), lr=0.1)
+        each(torch.arange(3)).square().sum().backward()
+        optimizer.step()
+    assert torch.equal(model(torch.arange(5)), expected(torch.arange(5)))
