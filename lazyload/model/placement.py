@@ -81,7 +81,7 @@ def model_requests(match: Match, device: torch.device | None, dtype: DType | Non
         raise refusal(match.source, faults)
     aliases = find_aliases(
         (e for e in match.tensors if e not in match.loaded and e not in match.hooked),
-        (entry for entry in match.loaded if entry in replaced),
+        (e for e in placements if e in replaced and (e in match.loaded or e in match.hooked)),
     )
     placements = {entry: to for entry, to in placements.items() if not aliases.get(entry)}
 

@@ -385,3 +385,11 @@ def test_running_out_of_memory_under_a_hook_keeps_its_type(tmp_path, where):
     add_pre_hook(model, fail if where == "hook" else lambda *_: None)
     with pytest.raises(torch.cuda.OutOfMemoryError, match="partly overwritten"):
         lazyload.load_into(model, save(nn.Linear(3, 4).state_dict(), tmp_path / "a.pt"))
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_view_follows_a_parameter_that_a_hook_fills(tmp_path, unfused, device):
+    model = with_fused(device)
+    model.mlp.register_buffer("up", model.mlp.both.data[4:], persistent=False)
+    lazyload.load_into(model, save(unfused, tmp_path / "a.pt"), dtype=torch.float64, device="cpu")
+    assert torch.equal(model.mlp.up, unfused["mlp.up"].double())
