@@ -173,6 +173,8 @@ class Copies(AssigningData):
         is_in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
         if name in _WRITE_UNSEEN or (has_no_version and is_in_place):
             self._written.add(before[0][0])
+        if is_in_place and name.startswith("_foreach_"):  # it may move no version counter either
+            self._written.update(map(_storage, real[: len(args[0])]))
         return result
 
     def _zero_if_blank(self, storage: int, overwritten: torch.Tensor | None) -> None:

@@ -393,3 +393,13 @@ def test_a_view_follows_a_parameter_that_a_hook_fills(tmp_path, unfused, device)
     model.mlp.register_buffer("up", model.mlp.both.data[4:], persistent=False)
     lazyload.load_into(model, save(unfused, tmp_path / "a.pt"), dtype=torch.float64, device="cpu")
     assert torch.equal(model.mlp.up, unfused["mlp.up"].double())
+
+
+def test_meta_parameters_that_a_hook_fills_in_one_call_arrive(tmp_path):
+    class Layer(nn.Linear):
+        def _load_from_state_dict(self, state, *_):
+            torch._foreach_copy_([self.weight.data, self.bias.data], list(state.values()))
+
+    model, state = Layer(3, 2, device="meta"), nn.Linear(3, 2).state_dict()
+    lazyload.load_into(model, save(state, tmp_path / "a.pt"), device="cpu")
+    assert_same(model.state_dict(), state)
