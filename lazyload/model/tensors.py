@@ -68,7 +68,7 @@ class ModelTensor:
     @property
     def is_held(self) -> bool:
         """A hook may have put another object in its place."""
-        return any(holder.table.get(holder.key) is self.tensor for holder in self.holders)
+        return any(h.key in h.table and h.get() is self.tensor for h in self.holders)
 
     def put(self, values: torch.Tensor) -> None:
         """Gives it new memory. The objects stay, so whatever refers to them sees the values."""

@@ -90,3 +90,11 @@ def test_an_error_in_mid_load_keeps_its_type(tmp_path, caplog, error):
         lazyload.load_into(Failing(3, 4), save(Failing(3, 4).state_dict(), tmp_path / "a.pt"))
     assert raised.value is error
     assert "partly overwritten" in f"{error}{caplog.text}"
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_scripted_meta_model_may_be_loaded_in_part(tmp_path):
+    model, weight = torch.jit.script(nn.Linear(3, 4, device="meta")), random(4, 3)
+    path = save({"weight": weight}, tmp_path / "a.pt")
+    assert lazyload.load_into(model, path, device="cpu", strict=False) == (["bias"], [])
+    assert torch.equal(model.weight, weight)
