@@ -50,6 +50,9 @@ def fill_model(
     else:
         for extra in match.extra_states:
             extra.module.set_extra_state(extra.value(on_host))
+    for module in {holder.module: None for entry in wanted.replaced for holder in entry.holders}:
+        if isinstance(module, torch.nn.RNNBase):
+            module.flatten_parameters()  # or cuDNN would copy the weights at each call
     _warn(match, wanted, report, unset)
     return report
 

@@ -98,3 +98,15 @@ def test_a_scripted_meta_model_may_be_loaded_in_part(tmp_path):
     path = save({"weight": weight}, tmp_path / "a.pt")
     assert lazyload.load_into(model, path, device="cpu", strict=False) == (["bias"], [])
     assert torch.equal(model.weight, weight)
+
+
+def test_a_recurrent_layer_packs_its_new_weights_as_after_to(tmp_path):
+    seen = []
+
+    class Layer(nn.LSTM):
+        def flatten_parameters(self):  # torch's does something only on a GPU
+            seen.append([weight.tolist() for weight in self.parameters() if not weight.is_meta])
+
+    model, state = Layer(3, 4, device="meta"), nn.LSTM(3, 4).state_dict()
+    lazyload.load_into(model, save(state, tmp_path / "a.pt"), device="cpu")
+    assert seen[-1] == [weight.tolist() for weight in state.values()]
