@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import gc
-from collections import deque
-from functools import partial
+from argparse import Namespace
+from collections import UserDict, UserList, deque
+from dataclasses import is_dataclass
+from functools import lru_cache, partial
 from itertools import chain, compress, repeat, starmap
 from operator import methodcaller
+from types import SimpleNamespace
 from typing import Any, Iterable
 
 import torch
@@ -19,6 +22,11 @@ from lazyload.runtime.dtensor import is_dtensor, local_tensor
 
 _OWNERS = (torch.nn.Module, torch.optim.Optimizer)
 _SEQUENCES = (list, tuple, set, frozenset, deque)
+
+
+@lru_cache(maxsize=256)
+def _is_record(kind: type) -> bool:
+    return is_dataclass(kind) or issubclass(kind, (SimpleNamespace, Namespace, UserDict, UserList))
 
 
 def every_owner() -> list[Any]:
@@ -55,12 +63,12 @@ class Kept:
         kind = type(value)
         if issubclass(kind, dict):
             return list(dict.values(value))
-        if kind in _SEQUENCES or issubclass(kind, tuple):
+        if issubclass(kind, _SEQUENCES):
             return list(value)
         if issubclass(kind, _OWNERS):
             return [vars(value)]
         if not issubclass(kind, torch.Tensor):
-            return None
+            return gc.get_referents(value) if _is_record(kind) else None  # slots and attributes
         if isinstance(value, Wrapper):
             self.lazies.append(value)
         elif (

@@ -1,9 +1,12 @@
 """lazy_state_dict, as other people's loading code uses it."""
 
+import collections
 import copy
+import dataclasses
 import io
 import logging
 import os
+import types
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
@@ -232,3 +235,16 @@ def test_a_model_that_is_used_inside_the_block(tmp_path):
     assert (type(twin[0].weight), twin[0].weight.requires_grad) == (nn.Parameter, True)
     assert {type(tensor) for tensor in models[2].buffers()} == {torch.Tensor}
     assert_same(models[2].state_dict(), network(0).double().state_dict())
+
+
+def test_what_a_module_keeps_in_a_record_survives_a_save_over_the_file(tmp_path):
+    record = dataclasses.make_dataclass("Record", ["value"])
+    saved, path = {name: torch.randn(3) for name in "abcd"}, tmp_path / "a.pt"
+    torch.save(saved, path)
+    module = torch.nn.Module()
+    with lazyload.lazy_state_dict(path) as state:
+        module.a, module.b = record(state["a"]), types.SimpleNamespace(value=state["b"])
+        module.c = collections.UserDict(value=state["c"])
+        module.d = type("List", (list,), {})([state["d"]])
+    torch.save([module.a.value, module.b.value, module.c["value"], module.d[0]], path)
+    assert all(map(torch.equal, torch.load(path), saved.values()))
