@@ -94,7 +94,7 @@ def test_an_error_in_mid_load_keeps_its_type(tmp_path, caplog, error):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_a_scripted_meta_model_may_be_loaded_in_part(tmp_path):
-    model, weight = torch.jit.script(nn.Linear(3, 4, device="meta")), random(4, 3)
+    model, weight = torch.jit.script(nn.Linear(3, 4, device="meta")), random(4, 3).float()
     path = save({"weight": weight}, tmp_path / "a.pt")
     assert lazyload.load_into(model, path, device="cpu", strict=False) == (["bias"], [])
     assert torch.equal(model.weight, weight)
