@@ -70,6 +70,7 @@ class Stager:
         self._buffers.clear()
 
     def _evaluate(self, name: str, tensor: Expression, level: int) -> Block:
+        """Blocks take turns at levels 0 and 1, and their operands must touch neither."""
         if level not in self._buffers or len(self._buffers[level]) < tensor.nbytes:
             # Pages cost nothing until they are written, so one size serves nearly all blocks.
             nbytes = max(tensor.nbytes, BLOCK_BYTES)
@@ -80,7 +81,7 @@ class Stager:
             run = self._engine.quantize if type(tensor) is Quantized else self._engine.copy
             run([request], [block.address], sink)
         else:
-            operands = (self._evaluate(name, each, level + 1) for each in _inputs(tensor))
+            operands = (self._evaluate(name, each, level + 2) for each in _inputs(tensor))
             self._calculate(name, block, operands)
         return block
 

@@ -1,6 +1,7 @@
 """Any box or view of any expression, to any sink, against the same steps in eager torch."""
 
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -63,13 +64,19 @@ def draw_floats(data, stored, depth=3):
     return joined, torch.cat([values[first], others[rest]], axis)
 
 
-def draw_quantized(data, stored):
-    bits, name = data.draw(st.sampled_from([4, 8])), "a.dense.weight"
+def quantized_results(stored, bits):
+    """The codes, and then the scales, each with its values."""
+    name = "a.dense.weight"
     halves = [cast(stored[leaf], DTYPES["float16"]) for leaf in ("plain", "transposed")]
     results = SCHEMES[f"int{bits}"].apply(name, concatenate(halves, 1))
     weight = torch.cat([LEAVES["plain"], LEAVES["transposed"].half()], 1)
-    chosen = data.draw(st.sampled_from(list(results)))
-    return results[chosen], glm_quantized({name: weight}, bits)[chosen]
+    expected = glm_quantized({name: weight}, bits)
+    return [(tensor, expected[result]) for result, tensor in results.items()]
+
+
+def draw_quantized(data, stored):
+    results = quantized_results(stored, data.draw(st.sampled_from([4, 8])))
+    return results[data.draw(st.integers(0, 1))]
 
 
 def draw_part(data, tensor, values):
@@ -85,7 +92,7 @@ def draw_part(data, tensor, values):
     return tensor, values
 
 
-def run(request, sink):
+def run(request, sink, calculate=calculate):
     with Executor([request], ReadOptions(), Progress(), calculate) as executor:
         executor.run([request], sink)
 
@@ -109,3 +116,18 @@ def test_every_sink_gets_what_torch_computes(stored, data, block_bytes):
         run(Request("a", tensor, Place(Medium.FILE)), sink)
         sink.finish()
         assert path.read_bytes()[8:] == raw_bytes(expected)
+
+
+class SlowSink(TensorSink):
+    """Takes a block only after the next has been read."""
+
+    def put(self, index, blocks):
+        super().put(index, (time.sleep(0.01) or block for block in blocks))
+
+
+def test_reading_ahead_in_a_row_wider_than_a_block_spares_the_block_in_use(stored, monkeypatch):
+    (codes, expected), _ = quantized_results(stored, 8)
+    monkeypatch.setattr(staging, "BLOCK_BYTES", 5)
+    target = torch.zeros_like(expected)
+    run(Request("a", codes, Place(Medium.OPAQUE, "cpu")), SlowSink([target]))
+    assert_same({"a": target}, {"a": expected})
