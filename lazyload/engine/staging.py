@@ -5,15 +5,10 @@ from __future__ import annotations
 import ctypes
 import mmap
 from concurrent.futures import ThreadPoolExecutor
+from math import prod
 from typing import Callable, Generator, Iterator, NamedTuple, Sequence, Tuple
 
-from lazyload.core.expression import (
-    Expression,
-    Joined,
-    Quantized,
-    operands_of,
-    quantized,
-)
+from lazyload.core.expression import Expression, Joined, Quantized, operands_of, quantized
 from lazyload.core.extension import native
 from lazyload.core.limits import MIB
 from lazyload.core.manifest import Stored
@@ -97,6 +92,9 @@ def _element_bytes(tensor: Expression) -> int:
     if is_native(tensor):
         return tensor.dtype.itemsize
     own = 8 if tensor.dtype.kind == "integer" else tensor.dtype.itemsize
+    if type(tensor) is Quantized:  # it is cut from whole rows
+        (whole,) = _inputs(tensor)
+        return own + -(-whole.nbytes // prod(tensor.shape))
     return own + max(map(_element_bytes, _inputs(tensor)), default=0)
 
 

@@ -131,3 +131,19 @@ def test_reading_ahead_in_a_row_wider_than_a_block_spares_the_block_in_use(store
     target = torch.zeros_like(expected)
     run(Request("a", codes, Place(Medium.OPAQUE, "cpu")), SlowSink([target]))
     assert_same({"a": target}, {"a": expected})
+
+
+def test_a_few_columns_of_codes_are_staged_in_bounded_blocks(stored, monkeypatch):
+    (codes, expected), _ = quantized_results(stored, 8)
+    monkeypatch.setattr(staging, "BLOCK_BYTES", 40)
+    sizes = []
+
+    def measure(name, block, operands):
+        (operand,) = operands
+        sizes.append(operand.tensor.nbytes)
+        calculate(name, block, iter([operand]))
+
+    box, target = (slice(0, 4), slice(3, 4)), torch.zeros(4, 1, dtype=torch.int8)
+    run(Request("a", crop(codes, box), places.memory_of(target)), TensorSink([target]), measure)
+    assert_same({"a": target}, {"a": expected[box]})
+    assert max(sizes) <= 40 < codes.nbytes
