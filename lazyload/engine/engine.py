@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import re
+import threading
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -50,6 +52,7 @@ class Engine:
 
     def __init__(self, tensors: Named, options: ReadOptions, progress: Progress) -> None:
         self._named, self._progress = tensors, progress
+        self._in_use, self._is_cancelled = threading.RLock(), False
         expressions = [each.tensor for each in tensors]
         checks = plan_checks(expressions if options.verify else ())
         self._records, self.checked_bytes = checks.records, 0
@@ -97,11 +100,16 @@ class Engine:
 
     def rest(self) -> None:
         """Lets go of its files, its connections and its pinned memory, until the next run."""
-        failure = native.rest(self._native)
+        with self._in_use:  # a second Ctrl-C ends the wait for the thread that reads ahead
+            failure = native.rest(self._native)
         if failure:
             log.warning(
                 "The bounce buffers could not be pinned, so copies were slower: %s", failure
             )
+
+    def cancel(self) -> None:
+        """Stops another thread's read. The engine can then only be closed."""
+        self._is_cancelled = True
 
     def close(self) -> None:
         self.rest()
@@ -175,7 +183,8 @@ class Engine:
     @with_collector
     def _read(self, call: Callable[..., bytes], *arguments: object) -> bytes:
         try:  # `file_errors` would add a tenth to a small copy's time
-            return call(self._native, *arguments, self._tick)
+            with self._in_use:
+                return call(self._native, *arguments, self._tick)
         except native.FileError as error:
             raise _file_error(error) from None
 
@@ -187,6 +196,8 @@ class Engine:
         return [record for record, crc in summed if record.crc != crc]
 
     def _tick(self, moved_bytes: int, advanced: int) -> bool:
+        if self._is_cancelled:
+            raise CancelledError
         if moved_bytes or advanced:
             self._progress.advance(moved_bytes)
         else:

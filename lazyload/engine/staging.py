@@ -44,7 +44,7 @@ class Stager:
         self._buffers: dict[int, mmap.mmap] = {}
 
     def blocks(self, request: Request) -> Blocks:
-        """A block lasts until the next. Close the generator before the engine is used again."""
+        """A block lasts until the next. Closing the generator early cancels the engine."""
         name, tensor, place = request
         order = None if place.medium is Medium.FILE else _storage_order(tensor)
         cuts = boxes(tensor.shape, BLOCK_BYTES // _element_bytes(tensor), order)
@@ -53,11 +53,15 @@ class Stager:
             return
         with ThreadPoolExecutor(1, "lazyload-block") as pool:  # reads one block ahead
             ready = None
-            for number, box in enumerate(cuts):
-                coming = pool.submit(self._evaluate, name, crop(tensor, box), number % 2)
-                if ready:
-                    yield ready
-                ready = box, coming.result()
+            try:
+                for number, box in enumerate(cuts):
+                    coming = pool.submit(self._evaluate, name, crop(tensor, box), number % 2)
+                    if ready:
+                        yield ready
+                    ready = box, coming.result()
+            except BaseException:
+                self._engine.cancel()  # the pool waits for its thread, which gets no Ctrl-C
+                raise
         if ready:
             yield ready
 

@@ -1,7 +1,9 @@
 """Any box or view of any expression, to any sink, against the same steps in eager torch."""
 
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -22,7 +24,7 @@ from lazyload.engine.engine import ReadOptions
 from lazyload.engine.executor import Executor
 from lazyload.engine.progress import Progress
 from lazyload.engine.sink import FileSink
-from lazyload.planning.requests import Medium, Place, Request
+from lazyload.planning.requests import HOST, Medium, Place, Request
 from lazyload.quantization import SCHEMES
 from lazyload.runtime import places
 from lazyload.runtime.calculate import calculate
@@ -147,3 +149,23 @@ def test_a_few_columns_of_codes_are_staged_in_bounded_blocks(stored, monkeypatch
     run(Request("a", crop(codes, box), places.memory_of(target)), TensorSink([target]), measure)
     assert_same({"a": target}, {"a": expected[box]})
     assert max(sizes) <= 40 < codes.nbytes
+
+
+def test_resting_waits_for_the_read_of_another_thread(stored):
+    is_reading, reports = threading.Event(), []
+
+    class Slow(Progress):
+        def advance(self, nbytes):
+            is_reading.set()
+            time.sleep(0.1)
+            reports.append(nbytes)
+
+    requests, target = [Request("a", stored["plain"], HOST)], torch.zeros_like(LEAVES["plain"])
+    executor = Executor(requests, ReadOptions(), Slow(), calculate)
+    with executor, ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(executor.run, requests, TensorSink([target]))
+        assert is_reading.wait(60)
+        executor.rest()
+        assert reports
+        reading.result()
+    assert_same({"a": target}, {"a": LEAVES["plain"]})

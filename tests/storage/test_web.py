@@ -378,6 +378,24 @@ def test_ctrl_c_stops_a_stalled_load(server, tmp_path, stage):
         assert process.wait(http.STALL_SECONDS / 2) == 130
 
 
+def test_ctrl_c_stops_a_stalled_read_of_a_staged_block(server, tmp_path):
+    def stall(_):
+        server.stalled.set()
+        server.closing.wait()
+
+    save({"turned": random(2048, 2048).t()}, tmp_path / "a.pt")
+    server.fail(stall, when=lambda request: request.is_data)
+    arguments = ["convert", f"{server.url}/a.pt", str(tmp_path / "out")]
+    process = subprocess.Popen([sys.executable, "-m", "lazyload", *arguments], env=environment())
+    try:
+        assert server.stalled.wait(60)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(http.STALL_SECONDS / 2) == 130
+    finally:
+        process.kill()
+        process.wait()
+
+
 def load_in_turn(rank, url):
     return len(load(f"{url}?{rank}"))
 
