@@ -111,7 +111,7 @@ def _group(specs: TensorSpecs, max_bytes: int) -> list[list[str]]:
     """A tensor above the limit gets a file of its own. The results of one read stay together."""
     units: list[list[str]] = []
     for name, (_, tensor) in specs.items():
-        if type(tensor) is Quantized and tensor.result != tensor.quantizer.results[0]:
+        if type(tensor) is Quantized and not tensor.is_codes:
             units[-1].append(name)
         else:
             units.append([name])

@@ -79,6 +79,11 @@ class Quantized(NamedTuple):
     def is_whole(self) -> bool:
         return self.shape == self.result.shape_for(self.source.shape)
 
+    @property
+    def is_codes(self) -> bool:
+        """The first result. The others are its scales."""
+        return self.result == self.quantizer.results[0]
+
 
 Expression = Union[Stored, Joined, Cast, Arithmetic, Quantized]
 

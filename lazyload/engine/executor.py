@@ -11,7 +11,7 @@ from lazyload.engine.progress import Progress
 from lazyload.engine.sink import Sink
 from lazyload.engine.staging import Calculate, Stager
 from lazyload.planning.requests import Request
-from lazyload.planning.route import is_direct
+from lazyload.planning.route import staging_order
 
 
 class Executor:
@@ -40,18 +40,16 @@ class Executor:
 
     def run(self, requests: Sequence[Request], sink: Sink, finish: bool = True) -> None:
         """With `finish`, also reads whatever the checksums still lack."""
-        engine, staged = self.engine, []
+        engine, staged = self.engine, dict.fromkeys(staging_order(requests))
         # Requests and their addresses, by whether they are quantized and by their device.
         batches: dict[tuple[bool, str], tuple[list[Request], list[int]]] = {}
         for index, request in enumerate(requests):
-            _, tensor, place = request
-            if is_direct(tensor, place):
+            if index not in staged:
+                _, tensor, place = request
                 key = type(tensor) is Quantized, place.device
                 batch, addresses = batches.get(key) or batches.setdefault(key, ([], []))
                 batch.append(request)
                 addresses.append(sink.address(index))
-            else:
-                staged.append(index)
         for index in staged:
             sink.wait(requests[index].place.device, engine.idle)
             with closing(self._stager.blocks(requests[index])) as blocks:

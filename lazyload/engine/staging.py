@@ -16,7 +16,7 @@ from lazyload.core.slicing import crop
 from lazyload.core.strides import Box, boxes, strides_of
 from lazyload.engine.engine import Engine
 from lazyload.planning.requests import HOST, Medium, Request
-from lazyload.planning.route import is_native
+from lazyload.planning.route import is_native, whole_result
 
 BLOCK_BYTES = 4 * MIB  # with all that a block is computed from
 
@@ -42,12 +42,20 @@ class Stager:
     def __init__(self, engine: Engine, calculate: Calculate) -> None:
         self._engine, self._calculate = engine, calculate
         self._buffers: dict[int, mmap.mmap] = {}
+        # Of the codes that were staged last, block by block, so that their weight is read once.
+        self._scales: dict[Quantized, ctypes.Array[ctypes.c_char]] = {}
 
     def blocks(self, request: Request) -> Blocks:
         """A block lasts until the next. Closing the generator early cancels the engine."""
         name, tensor, place = request
         order = None if place.medium is Medium.FILE else _storage_order(tensor)
-        cuts = boxes(tensor.shape, BLOCK_BYTES // _element_bytes(tensor), order)
+        result, max_elements = whole_result(tensor), BLOCK_BYTES // _element_bytes(tensor)
+        if result and not result.is_codes:  # cut between the same rows as its codes
+            codes = quantized(result.source, result.quantizer, result.quantizer.results[0])
+            max_elements = min(max_elements, BLOCK_BYTES // (codes.nbytes // codes.shape[0]))
+        else:
+            self._scales.clear()
+        cuts = boxes(tensor.shape, max_elements, order)
         if not is_native(tensor) or tensor.nbytes <= BLOCK_BYTES:
             yield from ((box, self._evaluate(name, crop(tensor, box), 0)) for box in cuts)
             return
@@ -67,6 +75,7 @@ class Stager:
 
     def release(self) -> None:
         self._buffers.clear()
+        self._scales.clear()
 
     def _evaluate(self, name: str, tensor: Expression, level: int) -> Block:
         """Blocks take turns at levels 0 and 1, and their operands must touch neither."""
@@ -75,14 +84,27 @@ class Stager:
             nbytes = max(tensor.nbytes, BLOCK_BYTES)
             self._buffers[level] = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
         block = Block(tensor, self._buffers[level])
-        if is_native(tensor):
-            request, sink = Request(name, tensor, HOST), native.host_sink(True)
-            run = self._engine.quantize if type(tensor) is Quantized else self._engine.copy
-            run([request], [block.address], sink)
-        else:
+        if not is_native(tensor):
             operands = (self._evaluate(name, each, level + 2) for each in _inputs(tensor))
             self._calculate(name, block, operands)
+        elif type(tensor) is Quantized:
+            self._quantize(name, tensor, block.address)
+        else:
+            request = Request(name, tensor, HOST)
+            self._engine.copy([request], [block.address], native.host_sink(True))
         return block
+
+    def _quantize(self, name: str, tensor: Quantized, address: int) -> None:
+        if tensor in self._scales:
+            ctypes.memmove(address, self._scales[tensor], tensor.nbytes)
+            return
+        others = tensor.quantizer.results[1:] if tensor.is_codes else ()
+        scales = [quantized(tensor.source, tensor.quantizer, each) for each in others]
+        buffers = [ctypes.create_string_buffer(each.nbytes) for each in scales]
+        requests = [Request(name, each, HOST) for each in (tensor, *scales)]
+        addresses = [address, *map(ctypes.addressof, buffers)]
+        self._engine.quantize(requests, addresses, native.host_sink(True))
+        self._scales.update(zip(scales, buffers))
 
 
 def _inputs(tensor: Expression) -> Sequence[Expression]:

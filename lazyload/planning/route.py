@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Sequence
+
 from lazyload.core.dtypes import DTYPES, DType
 from lazyload.core.expression import Arithmetic, Cast, Expression, Joined, Quantized, is_stored
 from lazyload.core.limits import KIB, MIB
 from lazyload.core.manifest import Inflated, Stored
 from lazyload.planning.copies import Copy, copies_of
-from lazyload.planning.requests import Medium, Place
+from lazyload.planning.requests import Medium, Place, Request
 
 # Shorter writes cost more than gathering a block on the host first.
 MIN_WRITE_BYTES = {Medium.GPU: 64, Medium.FILE: 64 * KIB}
@@ -50,6 +52,29 @@ def is_direct(tensor: Expression, place: Place) -> bool:
         or (medium is Medium.FILE and isinstance(copy.view.record.source, Inflated))
         for copy in copies_of(tensor, byte_strides)
     )
+
+
+def staging_order(requests: Sequence[Request]) -> list[int]:
+    """The indexes of those to stage. A weight's results are staged together, codes first."""
+    groups: dict[Expression | int, list[int]] = {}
+    for index, (_, tensor, place) in enumerate(requests):
+        if not is_direct(tensor, place):
+            result = whole_result(tensor)
+            groups[result.source if result else index] = [] if result else [index]
+    if not groups:
+        return []
+    for index, request in enumerate(requests):
+        result = whole_result(request.tensor)
+        if result and result.source in groups:
+            group = groups[result.source]
+            group.insert(0 if result.is_codes else len(group), index)
+    return [index for group in groups.values() for index in group]
+
+
+def whole_result(tensor: Expression) -> Quantized | None:
+    """The result of a quantization that a tensor is, or is a cast of."""
+    result = tensor.source if type(tensor) is Cast else tensor
+    return result if type(result) is Quantized and result.is_whole else None
 
 
 def _write_bytes(copy: Copy, to_itemsize: int) -> float:

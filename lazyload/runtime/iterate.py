@@ -46,7 +46,7 @@ def _batches(requests: Iterable[Request]) -> Iterator[list[Request]]:
     for request in requests:
         tensor = request.tensor
         nbytes += tensor.nbytes
-        follows = type(tensor) is Quantized and tensor.result != tensor.quantizer.results[0]
+        follows = type(tensor) is Quantized and not tensor.is_codes
         if batch and not follows and (nbytes > BATCH_BYTES or len(batch) >= BATCH_TENSORS):
             yield batch
             batch, nbytes = [], tensor.nbytes

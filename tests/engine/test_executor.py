@@ -169,3 +169,27 @@ def test_resting_waits_for_the_read_of_another_thread(stored):
         assert reports
         reading.result()
     assert_same({"a": target}, {"a": LEAVES["plain"]})
+
+
+@pytest.mark.parametrize("block_bytes", [24, 1 << 22])
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("medium", [Medium.HOST, Medium.OPAQUE])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_weight_is_read_once_for_its_codes_and_scales(
+    stored, monkeypatch, block_bytes, bits, medium, dtype
+):
+    (codes, expected_codes), (scales, expected_scales) = quantized_results(stored, bits)
+    monkeypatch.setattr(staging, "BLOCK_BYTES", block_bytes)
+    tensors = {"scales": cast(scales, DTYPES[dtype]), "other": stored["plain"], "codes": codes}
+    expected = {
+        "scales": expected_scales.to(getattr(torch, dtype)),
+        "other": LEAVES["plain"],
+        "codes": expected_codes,
+    }
+    requests = [Request(name, tensor, Place(medium, "cpu")) for name, tensor in tensors.items()]
+    targets, progress, reports = [torch.zeros_like(t) for t in expected.values()], Progress(), []
+    progress.advance = reports.append
+    with Executor(requests, ReadOptions(), progress, calculate) as executor:
+        executor.run(requests, TensorSink(targets))
+    assert_same(dict(zip(tensors, targets)), expected)
+    assert sum(reports) == 2 * stored["plain"].nbytes + stored["transposed"].nbytes
