@@ -56,8 +56,8 @@ def nested():
 
 
 def views():
-    base = torch.arange(120.0)
-    cube = base.view(4, 5, 6)
+    base = torch.arange(1200.0)
+    cube = base.view(4, 50, 6)
     return {
         "base": base,
         "same": base,
@@ -70,11 +70,11 @@ def views():
 
 
 def parameters():
-    tied, noted = torch.nn.Parameter(torch.rand(3, 2)), torch.rand(3)
+    tied, noted = torch.nn.Parameter(torch.rand(300, 2)), torch.rand(300)
     noted.note, noted.scale = "a note", torch.rand(1)
-    marked = torch.nn.Parameter(torch.rand(2), requires_grad=False)
+    marked = torch.nn.Parameter(torch.rand(300), requires_grad=False)
     marked.is_parallel = True
-    trainable = torch.rand(2, requires_grad=True)
+    trainable = torch.rand(300, requires_grad=True)
     return [tied, tied, tied.data, noted, marked, trainable, torch.empty(3, device="meta")]
 
 
@@ -93,7 +93,7 @@ def unusual_tensors():
 
 
 def objects():
-    shared, key = torch.arange(4.0), torch.ones(1)
+    shared, key = torch.arange(400.0), torch.ones(300)
     return {
         "args": argparse.Namespace(rate=0.1, mask=torch.ones(2)),
         "array": numpy.arange(3),

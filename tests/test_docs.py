@@ -74,6 +74,17 @@ def test_the_command_lines_examples(folder):
     assert torch.equal(half["0.down.weight"], torch_load("model.pt")["0.down.weight"][:, 2:])
 
 
+def test_the_examples_of_unchanged_scripts(folder):
+    weights = {"weight": random(2100, 1000)}
+    save(weights, "last.pt")
+    script = "import os, sys, torch; os.write(1, b'%d ' % len(torch.load(sys.argv[2])['weight']))"
+    (folder / "train.py").write_text(script)
+    assert run_commands("docs/run.md") == ["2100 ", "2100 ", "2100 2100 "]
+    scope = {}
+    exec(code_blocks("docs/run.md", "python")[0], scope)
+    assert_same(scope["checkpoint"], weights)
+
+
 def test_the_examples_of_converting(folder):
     run_commands("docs/convert.md")
     assert_same(load_file("glm-whole/model-00001-of-00001.safetensors"), whole_glm())

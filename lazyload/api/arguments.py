@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import os
 import re
-from typing import Any, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Iterable, Mapping
 
 from lazyload.api.options import (
     AnyPath,
@@ -20,14 +20,14 @@ from lazyload.core.dtypes import DTYPES
 from lazyload.core.limits import KIB, MAX_RANKS, MAX_TENSOR_BYTES
 from lazyload.engine.engine import IO_MODES, ReadOptions
 from lazyload.errors import CheckpointError, UsageError
-from lazyload.layouts import open_layout
-from lazyload.layouts.base import Query
-from lazyload.planning.catalog import Catalog
 from lazyload.planning.selection import Selection
 from lazyload.planning.specs import Target
 from lazyload.quantization import SCHEMES
 from lazyload.rules import Replicate, Rule, RuleIndex, Split
 from lazyload.storage import STORAGES, scheme_of, storage_for
+
+if TYPE_CHECKING:
+    from lazyload.planning.catalog import Catalog
 
 MIN_BUFFER_BYTES = 64 * KIB
 HUB_NAME = r"\w[\w-]*/\w[\w.-]*(?<!\.pt)(?<!\.pth)(?<!\.bin)(?<!\.safetensors)"
@@ -85,6 +85,11 @@ def parse_turns(options: Options) -> tuple[int | None, float]:
 def open_catalog(
     path: AnyPath, options: Options, probe_shard: int = 0, may_be_empty: bool = False
 ) -> Catalog:
+    # Only now, since a patched torch.load needs this module and no layout.
+    from lazyload.layouts import open_layout
+    from lazyload.layouts.base import Query
+    from lazyload.planning.catalog import Catalog
+
     key, rules, include, exclude, rename, variant = values_of(options, *names_in(SourceOptions))
     table, absolute = parse_rules(rules), parse_source(path)
     selection = Selection(

@@ -12,14 +12,14 @@ from typing import Any, Callable, Iterator
 
 Replacement = Callable[..., Any]  # takes the original function, and then the call's arguments
 
-_lock = threading.Lock()
+_lock = threading.RLock()  # a finalizer may end a block
 _is_suspended = ContextVar("is_suspended", default=False)
 
 
 def _renew_lock() -> None:
     """The thread that held it does not exist in a forked child."""
     global _lock
-    _lock = threading.Lock()
+    _lock = threading.RLock()
 
 
 os.register_at_fork(after_in_child=_renew_lock)

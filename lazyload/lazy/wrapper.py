@@ -68,6 +68,11 @@ class Wrapper(torch.Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         buffer, (shape, _, _) = self._view
+        if buffer.reader.keeps_rereads:  # a script that knows nothing of us prints its values
+            values = self._view.read().detach().requires_grad_(self.requires_grad)
+            return repr(
+                torch.nn.Parameter(values, self.requires_grad) if self._is_param else values
+            )
         return f"LazyTensor(shape={list(shape)}, dtype={buffer.dtype}, device='{buffer.device}')"
 
     @property

@@ -1,17 +1,19 @@
-"""Under `patch` no block ends in time, so tensors become real as soon as an owner takes them."""
+"""No block ends in time for these tensors, so they become real as soon as an owner takes them."""
 
 from __future__ import annotations
 
+import weakref
 from contextlib import ExitStack, contextmanager
 from typing import Any, Iterator
 
 import torch
+from torch.nn.modules import module as hooks
 
 from lazyload.integrations.patches import Patch
 from lazyload.lazy.materialize import materialize
 from lazyload.lazy.owners import Kept
 from lazyload.lazy.wrapper import Wrapper
-from lazyload.patching.file_reader import finish_checksums
+from lazyload.patching.file_reader import FileReader, finish_checksums
 
 _LOAD_STATE = [Patch(kind, "load_state_dict") for kind in (torch.nn.Module, torch.optim.Optimizer)]
 _SET_ATTRIBUTE = Patch(torch.Tensor, "__setattr__")
@@ -22,8 +24,16 @@ def materializing_for_owners() -> Iterator[None]:
     with ExitStack() as stack:
         for patch in _LOAD_STATE:
             stack.enter_context(patch.applied_everywhere(_load_state_dict))
-        stack.enter_context(_SET_ATTRIBUTE.applied_everywhere(_set_attribute))
+        stack.enter_context(hooks.register_module_buffer_registration_hook(_register))
+        stack.enter_context(hooks.register_module_parameter_registration_hook(_register))
         yield
+
+
+def allow_data_assignment(reader: FileReader) -> None:
+    """For as long as its tensors live, which may be longer than any block."""
+    stack = ExitStack()
+    stack.enter_context(_SET_ATTRIBUTE.applied_everywhere(_set_attribute))
+    weakref.finalize(reader, stack.close)
 
 
 def _load_state_dict(load: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -31,6 +41,12 @@ def _load_state_dict(load: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any
     Kept([owner]).materialize()
     finish_checksums()
     return result
+
+
+def _register(module: torch.nn.Module, name: str, tensor: Any) -> None:
+    """Those of a `lazy_state_dict` wait for the end of its block."""
+    if isinstance(tensor, Wrapper) and isinstance(tensor._view.buffer.reader, FileReader):
+        materialize([tensor])
 
 
 def _set_attribute(set_attribute: Any, tensor: torch.Tensor, name: str, value: Any) -> None:

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any, Mapping
 import torch
 
 from lazyload import lazy
+from lazyload.core.dtypes import UINT8
 from lazyload.core.expression import Expression
+from lazyload.core.limits import KIB
 from lazyload.core.views import Geometry
 from lazyload.lazy.buffer import Buffer, View
 from lazyload.lazy.operations import dense_strides
@@ -18,7 +20,9 @@ from lazyload.runtime import devices, memory, torch_private
 if TYPE_CHECKING:
     from lazyload.api.options import Options
 
-MAX_EAGER_BYTES = 64 << 10
+# torch reads some tensors without asking them: a generator's state, and the numbers in
+# `torch.tensor([step, loss])`.
+MAX_STATE_BYTES, MAX_NUMBERS_BYTES = 64 * KIB, KIB
 
 
 class Tensors:
@@ -28,7 +32,12 @@ class Tensors:
         self, tensors: Mapping[str, Expression], options: Options, is_open_ended: bool
     ) -> None:
         self.specs = {name: TensorSpec(name, tensor) for name, tensor in tensors.items()}
+        self._max_eager_bytes = MAX_NUMBERS_BYTES if is_open_ended else 0
         self.reader = FileReader(self.specs, options, is_open_ended)
+        if lazy.is_supported():
+            from lazyload.patching.owners import allow_data_assignment
+
+            allow_data_assignment(self.reader)
 
     def get(self, name: str, device: torch.device) -> torch.Tensor:
         """In the way that takes the least memory. On an old torch, have the reader check it too."""
@@ -39,10 +48,9 @@ class Tensors:
         return self.read(name, device) if mapped is None else mapped
 
     def can_be_lazy(self, name: str, device: torch.device) -> bool:
-        """A generator's state is a few bytes, which torch reads without asking the tensor."""
         spec = self.specs[name]
-        is_state = spec.dtype.name == "uint8" and len(spec.shape) == 1
-        is_eager = not spec.nbytes or (is_state and spec.nbytes <= MAX_EAGER_BYTES)
+        is_state = spec.dtype is UINT8 and len(spec.shape) == 1
+        is_eager = spec.nbytes <= (MAX_STATE_BYTES if is_state else self._max_eager_bytes)
         return lazy.is_supported() and device.type in ("cpu", "cuda") and not is_eager
 
     def buffer(self, name: str, device: torch.device) -> Buffer:

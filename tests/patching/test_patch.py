@@ -1,6 +1,7 @@
 """The block itself, safetensors inside it, and what scripts do with the tensors."""
 
 import copy
+import gc
 import inspect
 import pickle
 import sys
@@ -43,7 +44,7 @@ def replaceable():
 
 
 def test_it_nests_and_is_undone_after_an_error(path):
-    lazyload.load(path)
+    gc.collect()  # the tensors of earlier tests
     before = replaceable()
     with pytest.raises(KeyError), lazyload.patch():
         with lazyload.patch():
@@ -213,12 +214,30 @@ def test_a_resumed_run_has_the_losses_of_an_uninterrupted_one(fill, tmp_path):
         optimizer = torch.optim.AdamW(model.parameters())
         optimizer.load_state_dict(optimizer_state)
         kept = [value for state in optimizer.state.values() for value in state.values()]
-        if fill is not by_new_parameters:
-            kept += model.state_dict(keep_vars=True).values()
+        kept += model.state_dict(keep_vars=True).values()
         assert not any(map(is_lazy, kept))
         torch.set_rng_state(random_state)
         assert train(model, optimizer, 3) == expected[0]
     assert_same(model.state_dict(), expected[1])
+
+
+def test_a_script_prints_and_collects_what_it_would(tmp_path):
+    losses = [torch.tensor(0.5), torch.tensor(0.25)]
+    path = save([torch.nn.Parameter(ballast()), ballast(1).half().t(), losses], tmp_path / "a.pt")
+    with lazyload.patch():
+        loaded = torch.load(path)
+    assert str(loaded) == str(torch.load(path))
+    assert is_unread(loaded[1])
+    assert torch.tensor(loaded[2]).tolist() == [0.5, 0.25]
+
+
+def test_data_can_be_assigned_outside_the_block(path):
+    with lazyload.patch():
+        patched = torch.load(path)
+    for weights in (patched, lazyload.load(path)):
+        model = torch.nn.Linear(1000, 1100)
+        model.weight.data = weights["weight"]
+        assert torch.equal(model.weight, ballast())
 
 
 @needs_lazy_tensors

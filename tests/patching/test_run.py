@@ -18,7 +18,8 @@ SURROUNDINGS = """
     import sys, traceback
     print(sys.argv, sys.path, sys.flags, sys.warnoptions, sys.stdout.write_through)
     print(__name__, __file__, __package__, __spec__ and __spec__.name, type(__loader__))
-    print(sorted(globals()), sys.modules["__main__"].__dict__ is globals(), traceback.format_stack())
+    print(sorted(globals()), sys.modules["__main__"].__dict__ is globals())
+    print(traceback.format_stack())
 """
 
 

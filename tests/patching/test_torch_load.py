@@ -350,8 +350,8 @@ def test_kept_files_leave_room_for_the_programs_own(load, path):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (2 * open_files() + 30, limits[1]))
     try:
-        kept = [load(path)["model"]["bias"] for _ in range(open_files() + 40)]
-        assert len({bias.sum().item() for bias in kept}) == 1
+        kept = [load(path)["model"]["weight"][0] for _ in range(open_files() + 40)]
+        assert len({row.sum().item() for row in kept}) == 1
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 

@@ -252,3 +252,21 @@ def test_from_pretrained_to_the_gpu_equals_that_of_transformers(tmp_path):
     model = lazyload.from_pretrained(model_class, tmp_path, **options)
     assert {tensor.device.type for tensor in model.parameters()} == {"cuda"}
     assert_same(model.state_dict(), model_class.from_pretrained(tmp_path, **options).state_dict())
+
+
+@pytest.mark.parametrize("location", [None, "cpu", "cuda", lambda storage, _: storage.cuda()])
+def test_a_patched_torch_load_puts_tensors_where_torch_does(location, tmp_path):
+    weight = random(2000, 2000).cuda()
+    path = save(
+        {"weight": weight, "row": weight[3], "sparse": weight[:2].to_sparse()}, tmp_path / "a"
+    )
+    expected, model = torch.load(path, location), torch.nn.Linear(2000, 2000, bias=False).cuda()
+    with lazyload.patch():
+        loaded = torch.load(path, location)
+    assert [t.device for t in loaded.values()] == [t.device for t in expected.values()]
+    assert torch.equal(loaded["sparse"].to_dense().cuda(), weight[:2])
+    model.load_state_dict({"weight": loaded["weight"]})
+    assert torch.equal(model.weight, weight.float())
+    model.weight.data = loaded["weight"].cuda()
+    assert torch.equal(model.weight, weight)
+    assert torch.equal(loaded["row"].to("cuda"), weight[3])
