@@ -35,7 +35,7 @@ test-programs: .venv/.installed
 	.venv/bin/python -m pytest -n 2 -m 'programs or not programs' tests/lazy/test_programs.py
 
 test-lazy-minimum: .venv-lazy/.installed
-	.venv-lazy/bin/python -m pytest tests/lazy tests/model/test_hooks.py
+	.venv-lazy/bin/python -m pytest tests/lazy tests/patching tests/model/test_hooks.py
 
 test-sat: .venv-sat/.installed
 	.venv-sat/bin/python -m pytest -m sat

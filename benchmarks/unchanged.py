@@ -94,7 +94,8 @@ def capped(folder: Path, _: argparse.Namespace) -> dict[str, Any]:
     model_bytes = RANKS * nbytes(glm.random_shard(shapes))
     cap_bytes = result_of(job(folder, "lazyload run"))["anonymous_bytes"] + model_bytes // 2
 
-    results, rows = {}, [["way", "outcome", "MiB of the job that can't be reclaimed"]]
+    results: dict[str, Any] = {}
+    rows = [["way", "outcome", "MiB of the job that can't be reclaimed"]]
     with ExitStack() as stack:
         try:
             prefix = stack.enter_context(memory_cap(cap_bytes / 2**30))

@@ -21,11 +21,18 @@ _table: memoryview | None = None  # only under `lazyload run`
 
 def create() -> str:
     """Gives the address by which other processes join."""
-    fd = os.memfd_create(NAME)
-    os.ftruncate(fd, TABLE_BYTES)
-    address = f"/proc/{os.getpid()}/fd/{fd}"
-    _map(fd)
-    return address
+    global _table
+    _table = memoryview(mmap.mmap(-1, TABLE_BYTES)).cast("Q")  # forked children share even this
+    # conda's Pythons have no memfd_create, and tempfile would remember TMPDIR as it is now.
+    path = os.path.join(os.environ.get("TMPDIR", "/tmp"), f"{NAME}-{os.urandom(8).hex()}")
+    try:
+        fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        os.unlink(path)
+        os.posix_fallocate(fd, 0, TABLE_BYTES)  # or a full disk would mean SIGBUS later
+        _map(fd)
+    except OSError:
+        return "-"
+    return f"/proc/{os.getpid()}/fd/{fd}"
 
 
 def join(address: str) -> None:

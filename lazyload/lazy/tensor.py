@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
@@ -17,16 +18,26 @@ from lazyload.runtime import torch_private
 __all__ = ["AssigningData", "LazyTensor", "materialize"]
 
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
+_disabled: dict[Any, Any] = {}
+
+
+def _uncompiled(function: Any) -> Any:
+    """torch.compile must not trace our own code. Telling it so would import it, which is slow."""
+    if torch_private.COMPILER not in sys.modules:
+        return function
+    if function not in _disabled:
+        _disabled[function] = torch.compiler.disable(function)
+    return _disabled[function]
 
 
 class LazyTensor(Wrapper):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return run_function(func, types, args, kwargs or {})
+        return _uncompiled(run_function)(func, types, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return run_operator(func, args, kwargs or {})
+        return _uncompiled(run_operator)(func, args, kwargs or {})
 
     def narrow(self, dim: Any, start: Any, length: Any) -> Any:
         """Serving calls this for every tensor, and `__torch_function__` costs twice as much."""

@@ -8,8 +8,8 @@ import weakref
 from dataclasses import replace
 
 from lazyload.core.manifest import Extent, Source
-from lazyload.formats.torch_storages import NotStreamable
 from lazyload.patching import overwrites
+from lazyload.patching.storages import NotStreamable
 from lazyload.storage import storage_for
 from lazyload.storage.local import LOCAL
 

@@ -19,13 +19,13 @@ from lazyload.core.manifest import Source
 from lazyload.core.text import log, printable
 from lazyload.errors import CheckpointError, RemoteError, UsageError
 from lazyload.formats import HEAD_BYTES, open_file, safetensors, torch_legacy, torch_zip
-from lazyload.formats.torch_storages import NotStreamable
 from lazyload.integrations.patches import patch_of
 from lazyload.layouts import open_layout
 from lazyload.layouts.base import Layout, Query
 from lazyload.layouts.single import SingleFile
 from lazyload.patching.held_files import hold_in_place
 from lazyload.patching.loaders import name_of, regular_file
+from lazyload.patching.storages import NotStreamable
 from lazyload.storage import scheme_of
 from lazyload.storage.local import LOCAL
 from lazyload.storage.locate import locate

@@ -14,8 +14,8 @@ from lazyload.core import totals
 from lazyload.core.collector import collector_paused
 from lazyload.errors import UsageError
 from lazyload.formats import open_file
-from lazyload.formats.torch_storages import NotStreamable
 from lazyload.patching.held_files import hold
+from lazyload.patching.storages import NotStreamable
 from lazyload.patching.tensors import Tensors
 from lazyload.runtime import devices
 

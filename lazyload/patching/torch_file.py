@@ -24,10 +24,10 @@ from lazyload.core.manifest import Source
 from lazyload.core.text import log, name_tensors, printable, size
 from lazyload.core.views import Geometry
 from lazyload.errors import CheckpointError
-from lazyload.formats.torch_storages import NotStreamable, SavedStorage, read_storages
 from lazyload.integrations.patches import by_name, patch_of
 from lazyload.lazy.buffer import Buffer
 from lazyload.patching.held_files import HeldPath
+from lazyload.patching.storages import NotStreamable, SavedStorage, read_storages
 from lazyload.patching.tensors import Tensors, empty_storage, lazy_tensor
 from lazyload.runtime import devices, memory, torch_private
 from lazyload.storage.reader import Reader
@@ -240,7 +240,8 @@ class SourceFile(Reader):
 @contextmanager
 def _watched(storage: Any) -> Iterator[set[str]]:
     """Gives the names of the attributes and methods that are used inside the block."""
-    kind, used = type(storage), set()
+    kind: Any = type(storage)
+    used: set[str] = set()
 
     def get(self: Any, name: str) -> Any:
         used.add(name)

@@ -11,8 +11,8 @@ from lazyload.core import totals
 from lazyload.core.expression import Expression, sources_of
 from lazyload.core.manifest import Inflated, Source
 from lazyload.core.text import log, printable
-from lazyload.formats.torch_storages import NotStreamable
 from lazyload.patching.held_files import hold_in_place
+from lazyload.patching.storages import NotStreamable
 from lazyload.patching.tensors import Tensors, empty_storage
 from lazyload.planning.specs import distinct_bytes
 from lazyload.runtime import devices, torch_private

@@ -17,6 +17,7 @@ import torch
 from lazyload.errors import UsageError
 
 VERSION = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+COMPILER = "torch._dynamo"  # imported once a program may compile
 
 # By our name, the module and the path in it.
 _GLOBALS = {

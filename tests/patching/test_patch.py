@@ -262,6 +262,16 @@ def test_what_an_operation_reads_twice_stays_in_memory(path):
         once.sum()
 
 
+@needs_lazy_tensors
+@pytest.mark.filterwarnings("ignore")
+def test_a_compiled_function_may_use_a_loaded_tensor(path):
+    layer = torch.nn.Linear(3, 4)
+    with lazyload.patch():
+        table = torch.load(path)["weight"]
+        compiled = torch.compile(lambda x: layer(x) + table[0, :4], backend="eager")
+        assert torch.equal(compiled(torch.ones(3)), layer(torch.ones(3)) + ballast()[0, :4])
+
+
 class Rows(torch.utils.data.Dataset):
     def __init__(self, table):
         self.table = table

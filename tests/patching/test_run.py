@@ -147,6 +147,10 @@ def test_the_flags_and_the_summary(write):
     assert cli("run", *flags, script).stderr == "lazyload: 4.2 MiB streamed, 1.0 MiB not streamed\n"
 
 
+def test_it_needs_no_temporary_folder(write):
+    assert re.fullmatch(SUMMARY, cli("run", write(""), TMPDIR="/absent").stderr)
+
+
 CHILDREN = """
     import multiprocessing, subprocess, sys
 

@@ -254,10 +254,15 @@ def test_a_torchscript_program_needs_trust(tmp_path):
 @needs_lazy_tensors
 def test_safe_globals_are_torchs(load, tmp_path):
     path = save([ballast(), payloads.Doubling(torch.ones(2))], tmp_path / "a.pt")
+    before = list(torch.serialization.get_safe_globals())
     with pytest.raises(pickle.UnpicklingError, match=r"payloads\.Doubling"):
         load(path, weights_only=True)
-    with torch.serialization.safe_globals([payloads.Doubling]):
+    torch.serialization.add_safe_globals([payloads.Doubling])
+    try:
         assert_alike(load(path, weights_only=True), torch.load(path, weights_only=True))
+    finally:
+        torch.serialization.clear_safe_globals()
+        torch.serialization.add_safe_globals(before)
 
 
 def test_another_pickle_module_sees_the_values(path):
