@@ -11,14 +11,15 @@ import pytest
 import torch
 from payloads import ballast
 from ranks import free_port
-from support import cli, environment, flip_byte_of, python, save
+from support import ROOT, cli, environment, flip_byte_of, python, save
 
 SUMMARY = r"lazyload: (.*) streamed, (.*) not streamed\n"
 SURROUNDINGS = """
     import sys, traceback
     print(sys.argv, sys.path, sys.flags, sys.warnoptions, sys.stdout.write_through)
     print(__name__, __file__, __package__, __spec__ and __spec__.name, type(__loader__))
-    print(sorted(globals()), sys.modules["__main__"].__dict__ is globals(), traceback.format_stack())
+    print(sorted(globals()), sys.modules["__main__"].__dict__ is globals())
+    print(traceback.format_stack())
 """
 
 
@@ -51,6 +52,21 @@ def test_the_script_finds_what_python_gives_it(start, write):
     write(SURROUNDINGS, "inner/main.py")
     write(SURROUNDINGS, "inner/__main__.py")
     done = assert_as_python(*start, "--help", "--io", "-m", "--", "two words", "--version")
+    assert re.fullmatch(SUMMARY, done.stderr)
+
+
+def test_a_module_may_follow_the_options(write):
+    write("import sys; print(sys.argv[1:])")
+    printed = cli("run", "--no-verify", "-m", "script", "--io", "--", "-m", "a").stdout
+    assert printed == "['--io', '--', '-m', 'a']\n"
+
+
+def test_it_starts_where_python_ignores_the_environment(write):
+    script = write("import sys; print(sys.flags.optimize)")
+    done = python(
+        "-E", "-m", "lazyload", "run", os.path.abspath(script), cwd=ROOT, PYTHONOPTIMIZE=1
+    )
+    assert done.stdout == "0\n"
     assert re.fullmatch(SUMMARY, done.stderr)
 
 
@@ -129,6 +145,10 @@ def test_the_flags_and_the_summary(write):
     assert "CRC" in cli("run", script, check=False).stderr
     flags = ["--no-verify", "--io", "pread", "--buffer-size", "1 MiB"]
     assert cli("run", *flags, script).stderr == "lazyload: 4.2 MiB streamed, 1.0 MiB not streamed\n"
+
+
+def test_it_needs_no_temporary_folder(write):
+    assert re.fullmatch(SUMMARY, cli("run", write(""), TMPDIR="/absent").stderr)
 
 
 CHILDREN = """
