@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,9 @@ def trial(way: str, path: str) -> dict[str, Any]:
             parameter.data.zero_()
         return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
 
+    if not dist.is_initialized():  # FSDP2 needs a group even for one rank
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     WAYS[way](build(1, 8), Path(path).with_name("tiny.pt"))  # for the imports
     state = build(LAYERS, WIDTH)
     set_cache(Path(path), warm=True)
@@ -77,7 +81,7 @@ def write_checkpoint(path: Path, layers: int, width: int) -> None:
 
 
 def main() -> None:
-    options = report.make_parser(__doc__).parse_args()
+    options = report.make_comparing_parser(__doc__, repeats=3).parse_args()
     results = {}
     with report.scratch(options) as folder:
         path = folder / "state.pt"

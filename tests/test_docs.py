@@ -149,3 +149,16 @@ def test_the_manual_gives_each_option_its_default():
     stated = {name: text for names, text in rows for name in re.findall(r"`(\w+)`", names)}
     for name, argument in inspect.signature(lazyload.load_tp_checkpoint).parameters.items():
         assert name == "path" or ast.literal_eval(stated[name]) == argument.default
+
+
+def test_the_example_of_resuming(folder):
+    saved = torch.nn.Linear(8, 2)
+    optimizer = torch.optim.AdamW(saved.parameters(), lr=0.5)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 3)
+    parts = {"model": saved, "optimizer": optimizer, "scheduler": scheduler}
+    save({**{key: part.state_dict() for key, part in parts.items()}, "step": 9}, "checkpoint.pt")
+    scope = {}
+    exec(code_blocks("docs/resume.md", "python")[0], scope)
+    assert_same(scope["model"].state_dict(), saved.state_dict())
+    assert (scope["step"], scope["scheduler"].step_size) == (9, 3)
+    assert scope["optimizer"].param_groups[0]["lr"] == 0.5

@@ -70,8 +70,9 @@ def restore_optimizer(source: str, leaf: Leaf, branch: Any, parameters: Paramete
     saved = rebuild(source, branch, Slot, leaf.name)
     is_stock = _loads_as_torch_does(optimizer)
     try:
-        saved = _normalized(saved)
-        pairing = pair(optimizer.param_groups, saved[GROUPS], parameters.names, parameters.rename)
+        saved, is_ordered = _normalized(saved), isinstance(saved, dict) and GROUPS in saved
+        names, _, rename = parameters
+        pairing = pair(optimizer.param_groups, saved[GROUPS], names, rename, is_ordered)
     except Unpaired as fault:
         if is_stock:
             return Restore(faults=[f"{label}: {fault}"])
@@ -87,9 +88,8 @@ def restore_optimizer(source: str, leaf: Leaf, branch: Any, parameters: Paramete
         for position, (parameter, key) in enumerate(zip(own["params"], group["params"])):
             if key is None:
                 key = group["params"][position] = ("unsaved", len(groups), position)
-                kept.update(
-                    {key: optimizer.state[parameter]} if parameter in optimizer.state else {}
-                )
+                if parameter in optimizer.state:
+                    kept[key] = optimizer.state[parameter]
             elif key in state:
                 faults += _place(optimizer, parameter, state[key], group, parameters, is_stock)
         groups.append(group)
@@ -160,7 +160,7 @@ def _unflattened(flat: dict[Any, Any]) -> dict[str, Any]:
         raise Unpaired("its state is nested, and was flattened. Save it without that option")
     groups: dict[str, dict[str, Any]] = {}
     for name, own in settings.items():
-        groups.setdefault(repr(own), {**own, "params": []})["params"].append(name)
+        groups.setdefault(repr(sorted(own.items())), {**own, "params": []})["params"].append(name)
     return {STATE: state, GROUPS: list(groups.values())}
 
 

@@ -25,13 +25,22 @@ class Pairing(NamedTuple):
 
 
 def pair(
-    groups: Sequence[Group], saved: Sequence[Group], names: Names, rename: Callable[[str], str]
+    groups: Sequence[Group],
+    saved: Sequence[Group],
+    names: Names,
+    rename: Callable[[str], str],
+    is_ordered: bool,
 ) -> Pairing:
-    """`names` has those of the parameters in their modules, as far as they are known."""
+    """`names` has those of the parameters in their modules, as far as they are known.
+
+    `is_ordered` says that the saved groups list their parameters as the optimizer did.
+    """
     ids = [each for group in saved for each in group["params"]]
     known = [[_names(group, n, names) for n in range(len(group["params"]))] for group in groups]
     if ids and all(type(each) is str for each in ids) and any(map(any, known)):
         return _by_name(known, saved, "params", rename)
+    if not is_ordered:
+        raise Unpaired("it was saved flattened, by name alone, so pass its model in the same dict")
     # torch goes by position even if `param_names` show that the order has changed.
     own, theirs = _param_names(groups), _param_names(saved)
     if own and own != theirs and len(own) == len(ids) == len(set(own)) and {*own} == {*theirs}:

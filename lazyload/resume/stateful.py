@@ -22,8 +22,9 @@ from lazyload.runtime.dtensor import is_dtensor
 from lazyload.runtime.rebuild import rebuild
 
 _TORCH_MODULES = ("torch.optim.", "torch.amp.", "torch.cuda.amp.", "torch.cpu.amp.")
+_ANNEAL = "anneal_func"  # a method that older schedulers save, and newer ones choose themselves
 # Only some releases of torch save these.
-_OPTIONAL_KEYS = ("verbose", "default_min_lr", "anneal_func", "scale_fn")
+_OPTIONAL_KEYS = ("verbose", "default_min_lr", _ANNEAL, "scale_fn")
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
 
@@ -32,9 +33,12 @@ def restore_stateful(source: str, leaf: Leaf, branch: Any) -> Restore:
     current = leaf.value.state_dict() if has_state else None
     if branch is ABSENT:
         return Restore(missing=[] if is_hollow(current) else [leaf.name])
+    is_torchs = type(leaf.value).__module__.startswith(_TORCH_MODULES)
+    if is_torchs and isinstance(branch, dict) and _ANNEAL not in (current or ()):
+        branch = {key: value for key, value in branch.items() if key != _ANNEAL}
     saved = rebuild(source, branch, Slot, leaf.name, dict(_functions(current, leaf.name)))
     saved = conform(saved, current)
-    if not type(leaf.value).__module__.startswith(_TORCH_MODULES):
+    if not is_torchs:
         return Restore(saved, leaf.value.load_state_dict)
     # torch's schedulers take any dict without a look.
     keys = saved if isinstance(saved, dict) else ()

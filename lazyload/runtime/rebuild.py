@@ -118,7 +118,8 @@ class _Builder:
             arguments = [self.build(argument, name) for argument in given]
             self._spend(sum(len(each) for each in arguments if hasattr(each, "__len__")))
             return self._make(_CONSTRUCTORS[label], arguments, name)
-        raise self._refusal(name, f"is an object of {label}")
+        kind = "a method or another object" if type(value) is Opaque else f"an object of {label}"
+        raise self._refusal(name, f"is {kind}")
 
     def _make(self, kind: Callable[..., Any], arguments: list[Any], name: str) -> Any:
         try:

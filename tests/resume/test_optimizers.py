@@ -181,6 +181,9 @@ def test_state_by_name_fits_any_order(tmp_path, write, is_flat, is_compiled):
     options = StateDictOptions(flatten_optimizer_state_dict=is_flat)
     named = get_optimizer_state_dict(models[0], first, options=options)
     path = write({"model": models[0].state_dict(), "optimizer": named}, tmp_path / "a")
+    if is_flat:
+        with refused("by name alone"):
+            lazyload.load_into(second, path)
     lazyload.load_into({"model": models[1], "optimizer": second}, path)
     assert train(bare[1], second) == train(bare[0], first)
 
@@ -286,6 +289,13 @@ def test_every_scheduler_goes_on_as_if_it_had_not_stopped(tmp_path, name, write)
     lazyload.load_into(second, write(state_dicts(first), tmp_path / "a"))
     assert described(state_dicts(second)) == described(state_dicts(first))
     assert train(**second, steps=6) == train(**first, steps=6)
+
+
+def test_a_scheduler_that_saved_its_method_as_torch_1_did(tmp_path):
+    first, second = (SCHEDULERS["swa"](run()["optimizer"]) for _ in range(2))
+    saved = {**first.state_dict(), "anneal_func": first.anneal_func, "last_epoch": 4}
+    lazyload.load_into({"scheduler": second}, save({"scheduler": saved}, tmp_path / "a"))
+    assert (second.last_epoch, second.anneal_func) == (4, first.anneal_func)
 
 
 def test_another_scheduler_is_refused(tmp_path):
