@@ -8,7 +8,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.distributed.fsdp import fully_shard
 
 import lazyload
@@ -23,18 +28,16 @@ RANKS = (1, 2, 3)
 def by_torch(state: dict[str, Any], path: Path, broadcast: bool) -> None:
     is_reader = dist.get_rank() == 0 or not broadcast
     saved = torch.load(path, mmap=True) if is_reader else {"model": {}, "optimizer": {}}
-    set_state_dict(
-        state["model"],
-        state["optimizer"],
-        model_state_dict=saved["model"],
-        optim_state_dict=saved["optimizer"],
-        options=StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcast),
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcast)
+    set_model_state_dict(state["model"], saved["model"], options=options)
+    set_optimizer_state_dict(
+        state["model"], state["optimizer"], saved["optimizer"], options=options
     )
 
 
 WAYS: dict[str, Any] = {
-    "lazyload": lambda state, path: lazyload.load_into(state, path),
-    "set_state_dict": lambda state, path: by_torch(state, path, broadcast=False),
+    "lazyload": lazyload.load_into,
+    "full_state_dict": lambda state, path: by_torch(state, path, broadcast=False),
     "broadcast_from_rank0": lambda state, path: by_torch(state, path, broadcast=True),
 }
 
@@ -55,7 +58,7 @@ def trial(way: str, path: str) -> dict[str, Any]:
 
     if not dist.is_initialized():  # FSDP2 needs a group even for one rank
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
     WAYS[way](build(1, 8), Path(path).with_name("tiny.pt"))  # for the imports
     state = build(LAYERS, WIDTH)
     set_cache(Path(path), warm=True)

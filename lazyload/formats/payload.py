@@ -9,9 +9,9 @@ from lazyload.core.expression import Expression
 from lazyload.core.text import listing
 from lazyload.core.training_state import is_training_key
 from lazyload.errors import CheckpointError, damaged
-from lazyload.formats.flatten import Branch, Flattener, Resolve, check_expansion, resolve_now
 from lazyload.formats.tensor_file import TensorFile
 from lazyload.formats.tree import as_mapping, count_unseen, descend, is_module, is_tensor, key_text
+from lazyload.formats.tree.flatten import Branch, Flattener, Resolve, check_expansion, resolve_now
 
 WRAPPER_KEYS = ("module", "model", "state_dict", "model_state_dict")
 LONE_TENSOR_NAME = "tensor"

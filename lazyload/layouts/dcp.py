@@ -14,11 +14,11 @@ from lazyload.core.limits import MAX_INDEX_BYTES, MAX_NESTING
 from lazyload.core.manifest import Record, Shape, Stored
 from lazyload.errors import CheckpointError, cut_off, damaged
 from lazyload.formats import safetensors, torch_zip
-from lazyload.formats.flatten import Flattener, KeyPath, unflatten
 from lazyload.formats.opaque import attributes, members
 from lazyload.formats.payload import Shard, partition, select
 from lazyload.formats.side_files import read_whole
 from lazyload.formats.tensor_file import Deferred, TensorFile
+from lazyload.formats.tree.flatten import Flattener, KeyPath, unflatten
 from lazyload.formats.unpickler import Unpickler, check_size, is_shape
 from lazyload.layouts.base import Layout, Query, count_ranks
 from lazyload.storage.base import Folder

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
-from lazyload.formats.flatten import Flattener
 from lazyload.formats.payload import Shard
+from lazyload.formats.tree.flatten import Flattener
 from lazyload.layouts.base import Layout
 from lazyload.rules import Rule
 

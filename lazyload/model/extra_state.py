@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from lazyload.errors import CheckpointError
-from lazyload.formats.flatten import Flattener
+from lazyload.formats.tree.flatten import Flattener
 from lazyload.planning.specs import TensorSpecs
 from lazyload.runtime.rebuild import rebuild
 

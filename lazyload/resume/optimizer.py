@@ -81,7 +81,9 @@ def restore_optimizer(source: str, leaf: Leaf, branch: Any, parameters: Paramete
     ids = {each for group in saved[GROUPS] for each in group["params"]}
     unused = ids - {each for group in pairing.groups for each in group["params"]}
     state = {key: value for key, value in saved[STATE].items() if key not in unused}
-    groups, faults, kept = [], [], {}
+    groups: list[dict[str, Any]] = []
+    faults: list[str] = []
+    kept = {}  # the present state of parameters that were not saved
     for own, group in zip(optimizer.param_groups, pairing.groups):
         group = _settings(own, group)
         faults += _foreign_settings(optimizer, group, label) if is_stock else ()

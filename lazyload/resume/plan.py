@@ -15,8 +15,8 @@ from lazyload.engine.engine import ReadOptions
 from lazyload.engine.executor import Executor
 from lazyload.engine.progress import Progress
 from lazyload.errors import CheckpointError
-from lazyload.formats.flatten import KeyPath
 from lazyload.formats.tree import ABSENT, as_mapping, key_text, lookup
+from lazyload.formats.tree.flatten import KeyPath
 from lazyload.model.fill import fill_model
 from lazyload.model.match import Match
 from lazyload.model.placement import Wanted, parts_of

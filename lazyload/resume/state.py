@@ -11,8 +11,8 @@ import torch
 
 from lazyload.core.limits import MAX_NESTING
 from lazyload.errors import UsageError
-from lazyload.formats.flatten import KeyPath
 from lazyload.formats.tree import key_text
+from lazyload.formats.tree.flatten import KeyPath
 from lazyload.model.tensors import find_tensors
 from lazyload.runtime.dtensor import is_dtensor
 
