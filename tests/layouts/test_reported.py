@@ -36,7 +36,8 @@ def test_a_reported_folder_gives_its_answer(samples, tmp_path, name, way):
         message = str(caught.value).replace(str(path), "").lower()
         assert any(phrase in message for phrase in case["message_any"]), message
         return
-    if "fp8" in name and not hasattr(torch, "float8_e4m3fn"):
+    has_float8 = b'"dtype":"F8_' in (folder / "expected.safetensors").read_bytes()
+    if has_float8 and not hasattr(torch, "float8_e4m3fn"):
         pytest.skip("this torch has no float8")
     expected = load_file(folder / "expected.safetensors")
     assert_same(read(), expected)

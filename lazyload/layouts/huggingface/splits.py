@@ -15,6 +15,7 @@ from lazyload.formats.opaque import attributes
 from lazyload.layouts.base import GLU, ROWS, Layout, by_gating, matrix_shape, positive
 from lazyload.layouts.corrections import HF_CONFIG
 from lazyload.layouts.huggingface.attention import GATED_QUERIES, Attention, text_settings
+from lazyload.layouts.packing import unpacked
 from lazyload.rules import Replicate, Rule, RuleTable, Split, Unsettled
 
 WHOLE, COLUMNS = Replicate(), Split(1)
@@ -28,7 +29,7 @@ _OUTER_NORM = re.compile(
 
 
 def rules(layout: Layout) -> RuleTable:
-    tensors, config = layout.probe.tensors, text_settings(layout.settings(HF_CONFIG))
+    tensors, config = unpacked(layout.probe.tensors), text_settings(layout.settings(HF_CONFIG))
     attention = Attention(tensors, config, layout.config_file(HF_CONFIG) is not None)
     model_type = config.get("model_type")
     own = _OWN_RULES.get(model_type) if type(model_type) is str else None
