@@ -16,6 +16,18 @@ class UsageError(CheckpointError, ValueError):
     """An argument is wrong, whatever the checkpoint holds."""
 
 
+class NoWeights(CheckpointError):
+    """A file or folder holds no weights, so that others beside it may count."""
+
+
+class NeedsKey(CheckpointError):
+    """What is stored is intact, but is not plainly a model's weights. key="" gives it as it is."""
+
+
+class OnlyTrainingState(NoWeights, NeedsKey):
+    """An optimizer's or a random generator's."""
+
+
 class Overflow(CheckpointError):
     """A cast would turn a finite value into an infinite one."""
 

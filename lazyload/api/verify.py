@@ -14,8 +14,8 @@ from lazyload.core.expression import views_of
 from lazyload.core.manifest import Record, Stored
 from lazyload.engine.engine import Engine, ReadOptions
 from lazyload.engine.progress import Progress, show_progress
-from lazyload.errors import CheckpointError, RemoteError, cut_off, damaged
-from lazyload.formats import open_file, torch_zip
+from lazyload.errors import CheckpointError, NeedsKey, RemoteError, damaged
+from lazyload.formats import open_file
 from lazyload.formats.payload import Shard, select
 from lazyload.formats.tensor_file import TensorFile
 from lazyload.layouts import checkpoint_folders, open_layout, weights_files
@@ -24,7 +24,6 @@ from lazyload.layouts.dcp import Distributed
 from lazyload.layouts.inventory import take_inventory
 from lazyload.planning.specs import TensorSpec
 from lazyload.storage.base import Folder
-from lazyload.storage.reader import Reader
 
 
 @dataclass
@@ -112,6 +111,8 @@ def _add_weights(findings: _Findings, path: str, key: str | None) -> list[Folder
     except RemoteError:
         raise
     except CheckpointError as error:
+        if isinstance(error, NeedsKey) and key != "":  # its bytes can be checked all the same
+            return _add_weights(findings, path, "")
         # The checkpoint does not open as a whole, so its files are taken one by one.
         sources = list(weights_files(path))
         if not (sources or take_inventory(folders).distributed):
@@ -126,14 +127,11 @@ def _add_weights(findings: _Findings, path: str, key: str | None) -> list[Folder
 
 
 def _add_distributed(findings: _Findings, folder: Folder) -> None:
-    for file, entries in Distributed(folder, Query()).entries_by_file().items():
-        path = posixpath.join(folder.path, file)
-        with findings.catching(path), Reader(folder.file(file)) as reader:
-            for name, offset, nbytes in entries:
-                if offset + nbytes > reader.source.nbytes:
-                    raise cut_off(path, f"it ends before the data of {name!r}")
-                archive = torch_zip.read_embedded(reader, offset, nbytes)
-                findings.add(archive, {record: [name] for record in archive.records})
+    layout = Distributed(folder, Query())
+    for file, locations in layout.locations_by_file().items():
+        with findings.catching(posixpath.join(folder.path, file)):
+            for location, archive in layout.read_archives(locations):
+                findings.add(archive, {record: [location.entry] for record in archive.records})
 
 
 def _damaged_records(records: Iterable[Record], progress: Progress) -> list[Record]:

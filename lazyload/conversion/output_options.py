@@ -11,6 +11,7 @@ from lazyload.errors import UsageError
 from lazyload.layouts.base import Layout
 from lazyload.layouts.corrections import HF_CONFIG
 from lazyload.layouts.huggingface import HuggingFace, files, precision
+from lazyload.layouts.parts import not_the_whole
 from lazyload.planning.catalog import Catalog
 from lazyload.planning.specs import Target
 
@@ -65,6 +66,8 @@ def library_stem(layout: Layout) -> str:
 
 
 def _check(options: OutputOptions, layout: Layout, degree: int) -> None:
+    if layout.is_part:
+        raise not_the_whole(layout.name)
     if options.file_name and degree > 1:
         raise UsageError(
             f"{layout.name} has {degree} ranks, and {options.file_name} holds one. Pass "

@@ -31,6 +31,7 @@ class Branch:
     count: int = 0
     name_bytes: int = 0
     depth: int = 0
+    container: Any = None
 
     @property
     def width(self) -> int:
@@ -58,7 +59,7 @@ class Flattener:
         if id(value) in self._branches:
             return self._branches[id(value)]
         self._branches[id(value)] = Branch()  # what a cycle finds when it comes back here
-        branch = Branch()
+        branch = Branch(container=value)
         for key, item in self._items(value, label):
             if isinstance(item, Opaque):
                 item = self._array(key_text(key), item) or item

@@ -7,13 +7,13 @@ from typing import Any, Mapping, NamedTuple, Sequence
 
 from lazyload.core.expression import Expression
 from lazyload.core.text import listing
-from lazyload.core.training_state import is_training_key
-from lazyload.errors import CheckpointError, damaged
-from lazyload.formats.flatten import Branch, Flattener, Resolve, check_expansion, resolve_now
+from lazyload.errors import CheckpointError, NeedsKey, NoWeights, damaged
+from lazyload.formats.flatten import Flattener, Resolve, check_expansion, resolve_now
+from lazyload.formats.opaque import members
+from lazyload.formats.search import Place, find_weights, top_wrapper
 from lazyload.formats.tensor_file import TensorFile
-from lazyload.formats.tree import as_mapping, count_unseen, descend, is_module, is_tensor, key_text
+from lazyload.formats.tree import as_mapping, count_unseen, descend, is_tensor, key_text
 
-WRAPPER_KEYS = ("module", "model", "state_dict", "model_state_dict")
 LONE_TENSOR_NAME = "tensor"
 
 
@@ -44,23 +44,27 @@ class Shard:
 class Partition(NamedTuple):
     key: str
     weights: Any
-    others: Mapping[Any, Any]
+    others: Mapping[Any, Any]  # those from the way down to the weights have dotted keys
+    metadata: Mapping[Any, Any]  # the same; nested as saved, unless the caller gave a key
 
 
 def select(
     file: TensorFile, key: str | None, may_be_empty: bool = False, resolve: Resolve = resolve_now
 ) -> Shard:
-    name, walk = file.source.name, Flattener(file.source.name)
-    key, root, others = partition(name, file.payload, key, walk)
+    """With `may_be_empty`, a payload whose weights can't be told gives none."""
+    name, walk, error = file.source.name, Flattener(file.source.name), CheckpointError
+    if key is None and file.stamp:  # it holds what a conversion was asked for
+        key = top_wrapper(walk.branch(file.payload))
+    elif key is None:
+        error = NoWeights
+    key, root, others, metadata = partition(name, file.payload, key, walk, may_be_empty)
     tensors = walk.flatten(root, resolve)
     if file.damage:
         raise damaged(name, file.damage)
     if not tensors and not may_be_empty:
         place, top = f" under the key {key!r}" if key else "", as_mapping(file.payload)
         keys = f" Its keys are {listing(map(key_text, top))}." if top else ""
-        raise CheckpointError(
-            f"{name} holds no tensors{place}.{keys} Pass the file with the weights."
-        )
+        raise error(f"{name} holds no tensors{place}.{keys} Pass the file with the weights.")
     check_expansion(name, tensors, sum([record.nbytes for record in file.records]))
 
     seen = {id(root), *(map(id, tensors.values()) if others or walk.objects else ())}
@@ -69,37 +73,53 @@ def select(
     passed_over = {place: counts[place] for place, _ in places if counts[place]}
     passed_over.update(dict.fromkeys(walk.odd_arrays, 1))
     roots = [root if isinstance(root, dict) else tensors]
-    return Shard(tensors, [file], key, file.annotations or others, passed_over, roots, file.payload)
+    return Shard(
+        tensors, [file], key, file.annotations or metadata, passed_over, roots, file.payload
+    )
 
 
-def partition(name: str, payload: Any, key: str | None, walk: Flattener) -> Partition:
+def partition(
+    name: str, payload: Any, key: str | None, walk: Flattener, may_be_empty: bool = False
+) -> Partition:
     """Tells the branch that holds the weights from the rest. Without `key`, it is looked for."""
-    top = as_mapping(payload) or {}
-    training_state: dict[Any, Any] = {}
-    if key is None and not is_module(payload):  # a module's child `model` is only a part of it
-        wrappers = (key for key in WRAPPER_KEYS if as_mapping(top.get(key)) is not None)
-        key = next((key for key in wrappers if walk.branch(top[key]).count), "")
-        training_state = {} if key else _training_state(payload, walk)
+    try:
+        place = find_weights(name, walk.branch(payload)) if key is None else Place()
+    except NeedsKey:
+        if not may_be_empty:
+            raise
+        return Partition("", {}, _items(payload), _items(payload))
+    key = key or ".".join(place.path)
+    root, others = descend(name, payload, key)
+    if is_tensor(root):
+        return Partition(key, {key or LONE_TENSOR_NAME: root}, others, others)
+    state = _beside(root, Place((), place.left_out)) if place.left_out else {}
+    if state:
+        root = {k: value for k, value in _items(root).items() if k not in state}
     if key:
-        root, others = descend(name, payload, key)
-        return Partition(key, {key: root} if is_tensor(root) else root, others)
-    if is_tensor(payload):
-        return Partition("", {LONE_TENSOR_NAME: payload}, {})
-    root = {k: v for k, v in top.items() if k not in training_state} if training_state else payload
-    found = {**walk.values(payload), **training_state} if top else {}
-    return Partition("", root, {k: found[k] for k in top if k in found} if found else {})
+        others.update((f"{key}.{key_text(k)}", value) for k, value in state.items())
+        is_deep = len(place.path) > 1 or state
+        return Partition(key, root, others, _beside(payload, place) if is_deep else others)
+    found = {**walk.values(payload), **state} if as_mapping(payload) else state
+    others = {k: found[k] for k in _items(payload) if k in found} if found else {}
+    return Partition("", root, others, others)
 
 
-def _training_state(payload: Any, walk: Flattener) -> dict[Any, Any]:
-    """The entries to pass over where the weights lie at the top level, so that no key has them."""
-    whole = walk.branch(payload)
-    nested = {text: item.count for text, item in whole.items if type(item) is Branch}
-    state = [text for text in nested if is_training_key(text)]
-    bare = whole.width - len(nested)
-    if not state or bare <= sum(nested.values()) - sum(map(nested.__getitem__, state)):
-        return {}
-    top = as_mapping(payload) or {}
-    return {k: value for k, value in top.items() if type(k) is str and is_training_key(k)}
+def _beside(container: Any, place: Place) -> dict[Any, Any]:
+    """The tree without the weights."""
+    items = _items(container)
+    if not place.path:
+        return {k: value for k, value in items.items() if key_text(k) in place.left_out}
+    beside = {}
+    for k, value in items.items():
+        if key_text(k) != place.path[0]:
+            beside[k] = value
+        elif inner := _beside(value, place._replace(path=place.path[1:])):
+            beside[k] = inner
+    return beside
+
+
+def _items(container: Any) -> Mapping[Any, Any]:
+    return as_mapping(container) or dict(enumerate(members(container) or ()))
 
 
 def choose(name: str, shard: Shard, key: str | None) -> Shard:

@@ -13,7 +13,7 @@ from lazyload.errors import CheckpointError, cut_off, damaged, past_limit
 from lazyload.formats.stamp import METADATA_KEY, Stamp, parse_stamp
 from lazyload.formats.tensor_file import TensorFile
 from lazyload.formats.unpickler import check_size, is_shape
-from lazyload.storage.reader import Reader
+from lazyload.storage.reader import Reader, cut
 
 LENGTH_BYTES = 8
 _DTYPES = {dtype.safetensors: dtype for dtype in DTYPES.values() if dtype.safetensors}
@@ -54,6 +54,17 @@ def read(reader: Reader) -> TensorFile:
     records = [tensor.record for tensor in tensors.values()]
     payload = _as_converted(tensors, stamp) if stamp else tensors
     return TensorFile(source, payload, records, stamp, annotations)
+
+
+def read_tail(reader: Reader, offset: int) -> dict[str, Stored]:
+    """The tensors of a safetensors file that was written after other data."""
+    source = reader.source
+    with Reader(cut(source, source.name, offset, source.nbytes - offset)) as inner:
+        tensors = read(inner).payload
+    return {
+        name: t._replace(record=t.record._replace(source=source, offset=offset + t.record.offset))
+        for name, t in tensors.items()
+    }
 
 
 def _read_header(reader: Reader) -> tuple[dict[str, Any], int]:

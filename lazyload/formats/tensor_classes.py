@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from lazyload.core.expression import Expression
@@ -11,6 +12,11 @@ from lazyload.formats.opaque import Opaque, attributes, members
 from lazyload.formats.tensor_file import Deferred
 
 VARIABLE_STATE_LENGTH = 5  # the tensor, its gradient, the hooks, and two flags
+# torchao's wrappers for training in float8, and where each keeps the weight in full precision.
+_TRAINING_WRAPPERS = (
+    (re.compile(r"(torchao|float8_experimental)\..*\.WeightWith\w+Float8CastTensor"), "_tensor"),
+    (re.compile(r"torchao\..*\.(\w*TrainingWeightWrapper|ScaledGroupedMM)Tensor"), "_data"),
+)
 
 
 class Wrapper(Deferred):
@@ -64,8 +70,8 @@ class RankPart(Wrapper):
             return tensor
         raise CheckpointError(
             f"{self.source_name}: {name!r} is one rank's part of a {self.kind}, and the other "
-            "ranks' files hold the rest. Pass a folder with all of them, each named "
-            "model_world_size_<ranks>_rank_<rank>.pt, or save plain tensors."
+            "ranks' files hold the rest. Pass a folder with all of them, each with its rank in its "
+            "name, as in model_world_size_<ranks>_rank_<rank>.pt, or save plain tensors."
         )
 
 
@@ -133,6 +139,13 @@ class ShardedTensor(RankPart):
 def _field(named_tuple: Any, index: int) -> Any:
     fields = named_tuple.arguments if isinstance(named_tuple, Opaque) else ()
     return fields[index] if index < len(fields) else None
+
+
+def wrapped_weight(cls: Any, state: Any) -> Any:
+    """None unless the subclass is known to stand for one plain tensor, unchanged."""
+    label = getattr(cls, "label", "")
+    fields = attributes(state[0] if type(state) is tuple and state else state)
+    return next((fields.get(f) for known, f in _TRAINING_WRAPPERS if known.fullmatch(label)), None)
 
 
 def wrapper_for(module: str, name: str) -> type[Wrapper] | None:

@@ -9,6 +9,7 @@ from lazyload.core.limits import MAX_INDEX_BYTES
 from lazyload.core.manifest import BYTESWAP, Inflated, Record
 from lazyload.core.text import listing, size
 from lazyload.errors import CheckpointError, cut_off, damaged, past_limit
+from lazyload.formats import torchscript
 from lazyload.formats.inflate import Inflater
 from lazyload.formats.stamp import ZIP_RECORD, parse_stamp
 from lazyload.formats.tensor_file import TensorFile
@@ -33,11 +34,6 @@ def read_embedded(reader: Reader, offset: int, nbytes: int) -> TensorFile:
     """An archive that may be only a part of its source."""
     archive = _Archive(reader, offset, nbytes)
     name = reader.source.name
-    if archive.has("constants.pkl"):
-        raise CheckpointError(
-            f"{name} is a TorchScript program, not a checkpoint. If you trust it, save its weights "
-            "with torch.save(torch.jit.load(path).state_dict(), new_path)."
-        )
     order = archive.read("byteorder").strip() if archive.has("byteorder") else b"little"
     if order not in (b"little", b"big"):
         raise damaged(name, f"its byte order is {order[:20]!r}")
@@ -45,6 +41,9 @@ def read_embedded(reader: Reader, offset: int, nbytes: int) -> TensorFile:
     fixes = BYTESWAP if order == b"big" else 0
     unpickler = Unpickler(name, archive.read("data.pkl"), lambda key, _: records.get(key), fixes)
     payload = unpickler.load()
+    if archive.has(torchscript.MARK):
+        torchscript.as_modules(name, payload, archive.read_code)
+        records = {**records, **archive.records_beside_storages()}
     stamp = parse_stamp(name, archive.read(ZIP_RECORD)) if archive.has(ZIP_RECORD) else None
     return TensorFile(reader.source, payload, list(records.values()), stamp, None, unpickler.damage)
 
@@ -71,6 +70,13 @@ class _Archive:
         if crc is not None and zlib.crc32(data) != crc:
             raise damaged(self._name, f"its index {name} fails its CRC checksum")
         return data
+
+    def read_code(self, name: str) -> str:
+        return self.read(name).decode(errors="replace") if self.has(name) else ""
+
+    def records_beside_storages(self) -> dict[str, Record]:
+        paths = [path for path in self._entries if not path.startswith(f"{self._folder}data/")]
+        return {path: record for path, record in zip(paths, self._locate(paths)) if record.nbytes}
 
     def storages(self) -> dict[str, Record]:
         prefix = f"{self._folder}data/"

@@ -9,11 +9,12 @@ from typing import Callable, Iterator, Mapping
 
 from lazyload.core.manifest import Source
 from lazyload.core.text import listing
-from lazyload.errors import CheckpointError
+from lazyload.errors import CheckpointError, NoWeights
 from lazyload.formats.side_files import read_line
 from lazyload.layouts import (
     converted,
     dcp,
+    dcp_safetensors,
     deepspeed,
     fsdp,
     huggingface,
@@ -21,20 +22,24 @@ from lazyload.layouts import (
     megatron,
     nemo,
     pipeline,
+    rank_files,
+    subfolders,
     torch_dist,
+    universal,
     zero3,
 )
-from lazyload.layouts.base import Layout, NoWeights, Query
+from lazyload.layouts.base import Layout, Query
 from lazyload.layouts.huggingface import diffusers, files
 from lazyload.layouts.single import SingleFile
 from lazyload.storage.base import Folder
 from lazyload.storage.locate import enclosed, folder_around, locate
 from lazyload.storage.names import is_safe_name
 
-# The first that knows the folder wins. Pipeline and ZeRO-3 folders also look like DeepSpeed's,
-# NeMo's like Megatron's, and torch_dist like any distributed checkpoint.
+# The first that knows the folder wins. Universal, pipeline and ZeRO-3 folders also look like
+# DeepSpeed's, NeMo's like Megatron's, and torch_dist like any distributed checkpoint.
 FAMILIES: tuple[Callable[[Folder, Query], Layout | None], ...] = (
     converted.detect,
+    universal.detect,
     pipeline.detect,
     zero3.detect,
     deepspeed.detect,
@@ -45,11 +50,15 @@ FAMILIES: tuple[Callable[[Folder, Query], Layout | None], ...] = (
     huggingface.detect_model,
     fsdp.detect,
     llama.detect,
+    dcp_safetensors.detect,
+    rank_files.detect,
     huggingface.detect,
 )
 
 VARIANT = r"\.(?:b?fp?\d\d?|non_ema|ema)(?=\.\w+$)"
 MAX_DESCENT = 8
+MAX_SEARCH_DEPTH = 3  # down to here, every subfolder is looked into
+MAX_RIVALS = 16  # of more files than this, none is opened to see what it holds
 
 
 def open_layout(path: str, query: Query) -> Layout:
@@ -86,11 +95,18 @@ def _open_root(folder: Folder, query: Query) -> Layout:
 
 
 def checkpoint_folders(path: str) -> list[Folder]:
-    """The folder at a path, and the step that it names."""
+    """The folder at a path, and the step that it names or the subfolders with its weights."""
     found = locate(path)
     if not isinstance(found, Folder):
         return []
-    return [folder for folder in (found, _follow_tracker(found)) if isinstance(folder, Folder)]
+    folders, tracked = [found], _follow_tracker(found)
+    if isinstance(tracked, Folder):
+        return [found, tracked]
+    if not _loose(found):
+        folders += subfolders.steps(found)[-1:]
+    inner = [] if _loose(folders[-1]) else subfolders.others(folders[-1])
+    distributed = list(filter(dcp.is_distributed, inner))
+    return folders + distributed if len(distributed) == 1 else folders
 
 
 def weights_files(path: str) -> Iterator[Source]:
@@ -107,6 +123,7 @@ def weights_files(path: str) -> Iterator[Source]:
             yield from map(folder.file, names)
         else:
             inner = [*filter(None, (folder.subfolder(m[0]) for m in folder.matches(r"mp_rank_.*")))]
+            inner += subfolders.steps(folder)[-1:]
             pending += ((each, depth + 1) for each in inner or filter(None, [enclosed(folder)]))
 
 
@@ -126,24 +143,63 @@ def _open_folder(folder: Folder, query: Query, depth: int) -> Layout:
     if layout:
         return layout
     converted.refuse_unfinished(folder)
+    loose = _loose(folder)
+    if folder.has(universal.TRACKER) and depth < MAX_DESCENT and not loose:
+        tracker = folder.file(universal.TRACKER)
+        tracked = _named_folder(folder, tracker, read_line(tracker))
+        if isinstance(tracked, Folder):
+            return _open_folder(tracked, query, depth + 1)
     if isinstance(tracked, CheckpointError):
         raise tracked
 
-    loose = _weights_names(folder)
-    loose = list(filter(files.may_be_weights, loose)) or loose
     diffusers.refuse_pipeline(folder, loose)
-    if loose:
-        return SingleFile(folder.file(_choose_file(folder, loose, query.variant)), folder, query)
-    inner = None if depth >= MAX_DESCENT else enclosed(folder)
-    if isinstance(inner, Folder):
-        return _open_folder(inner, query, depth + 1)
-    if inner is None:
+    try:
+        return _open_files(folder, loose, query)
+    except NoWeights:
+        layout = _open_inner(folder, query, depth) if depth < MAX_DESCENT else None
+        if layout is None:
+            raise
+        return layout
+
+
+def _loose(folder: Folder) -> list[str]:
+    return list(filter(files.may_be_weights, _weights_names(folder)))
+
+
+def _open_files(folder: Folder, loose: list[str], query: Query) -> Layout:
+    indexed = None if query.variant else files.other_set(folder, loose)
+    if indexed:
+        return huggingface.open_set(folder, indexed, query)
+    if 1 < len(loose) <= MAX_RIVALS:
+        loose = [name for name in loose if _holds_weights(folder, name, query)]
+    if not loose:
+        state = ", which is only training state" if _weights_names(folder) else ""
         raise NoWeights(
             f"{folder.path} is no checkpoint folder of a known layout: it holds "
-            f"{listing(folder.names) or 'nothing'}. Pass the folder that holds the weights, or "
-            "one file."
+            f"{listing(folder.names) or 'nothing'}{state}. Pass the folder that holds the "
+            "weights, or one file."
         )
-    return SingleFile(inner, folder, query)
+    return SingleFile(folder.file(_choose_file(folder, loose, query.variant)), folder, query)
+
+
+def _holds_weights(folder: Folder, name: str, query: Query) -> bool:
+    return subfolders.holds_weights(lambda q: SingleFile(folder.file(name), folder, q), query)
+
+
+def _open_inner(folder: Folder, query: Query, depth: int) -> Layout | None:
+    def open_folder(inner: Folder, query: Query) -> Layout:
+        return _open_folder(inner, query, depth + 1)
+
+    inner = None if subfolders.steps(folder) else enclosed(folder)
+    if inner is None:
+        is_searched = depth < MAX_SEARCH_DEPTH
+        return subfolders.open_subfolder(folder, query, open_folder) if is_searched else None
+    if not isinstance(inner, Folder):
+        return SingleFile(inner, folder, query)
+    layout = open_folder(inner, query)
+    if _weights_names(folder):  # a trainer's own files
+        subfolders.adopt_configs(layout, folder)
+    return layout
 
 
 def _detect(folder: Folder, query: Query) -> Layout | None:
@@ -226,6 +282,10 @@ def _follow_tracker(folder: Folder) -> Folder | CheckpointError | None:
         tag = f"snapshots/{read_line(tracker)}"
     else:
         return None
+    return _named_folder(folder, tracker, tag)
+
+
+def _named_folder(folder: Folder, tracker: Source, tag: str) -> Folder | CheckpointError:
     found = folder.subfolder(tag) if is_safe_name(tag, nested=True) else None
     return found or CheckpointError(
         f"{tracker.name} names the folder {tag[:200]!r}, which is missing. Beside it are: "

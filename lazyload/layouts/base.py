@@ -20,6 +20,7 @@ from lazyload.formats.payload import Shard, select
 from lazyload.formats.side_files import read_json
 from lazyload.formats.tensor_file import TensorFile
 from lazyload.layouts.corrections import HF_CONFIG, NEMO_CONFIG, correct
+from lazyload.layouts.parts import refuse_placeholders, refuse_slices
 from lazyload.rules import HeadSplit, Rule, RuleIndex, RuleTable, Split, Unsettled
 from lazyload.storage.base import Folder
 
@@ -61,10 +62,6 @@ LLAMA_LINEAR = (
 ROWS, GLU = Split(0), Split(0, parts=(1, 1))
 
 
-class NoWeights(CheckpointError):
-    """A folder was pruned of its weights, so that others beside it may count."""
-
-
 @dataclass(frozen=True)
 class Query:
     """One opening of a checkpoint: what the caller asks for, and the indexes read so far."""
@@ -75,6 +72,11 @@ class Query:
     variant: str | None = None
     may_be_empty: bool = False  # for those who want the tree, which need hold no tensors
     _files: dict[tuple[object, ...], TensorFile] = field(default_factory=dict, compare=False)
+
+    @property
+    def wants_weights(self) -> bool:
+        """Rather than whatever is stored."""
+        return self.key != "" and not self.may_be_empty
 
     def open(self, source: Source) -> TensorFile:
         """Parses a file's index once, however many families look at it."""
@@ -98,6 +100,7 @@ class Layout:
     # For one file out of several: which shard it is, and their number if the file tells.
     lone_shard: int | None = None
     lone_degree: int | None = None
+    is_part = False  # of a model, so that it serves its own rank, but is never merged or converted
     # For a folder of transformers, diffusers or peft: what it calls safetensors, and its index.
     stem = ""
     index_file = ""
@@ -123,7 +126,12 @@ class Layout:
 
     def shard(self, index: int) -> Shard:
         if index not in self._shards:
-            self._shards[index] = self.read_shard(index)
+            shard = self.read_shard(index)
+            if self.query.wants_weights:
+                refuse_placeholders(self.name, shard.tensors)
+                for file in shard.files:
+                    refuse_slices(file)
+            self._shards[index] = shard
         return self._shards[index]
 
     def shard_with_values(self, index: int) -> Shard:

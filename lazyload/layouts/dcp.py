@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from functools import cached_property, lru_cache, partial
+from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 from lazyload.core.dtypes import DType
 from lazyload.core.expression import Expression, Joined, Piece, join
@@ -60,6 +60,7 @@ class _Location(NamedTuple):
     file: str
     offset: int
     nbytes: int
+    entry: str
 
 
 class _Metadata(NamedTuple):
@@ -87,6 +88,8 @@ class _Chunked(Deferred):
     """A tensor whose chunks have not been looked into."""
 
     entry: str
+    shape: Any
+    dtype: Any
     read: Callable[[str], Expression]
 
     def resolve(self, name: str) -> Expression:
@@ -127,14 +130,16 @@ class Distributed(Layout):
 
         payload = self._nest(values)
         aside = {key: payload.pop(key) for key in self.set_aside if key in payload}
-        shard = select(TensorFile(source, payload, records), self.query.key, resolve=describe)
+        index_file = TensorFile(source, payload, records)
+        shard = select(index_file, self.query.key, self.query.may_be_empty, describe)
         read, data_files = self._read_tensors(chosen)
         tensors, others = {**shard.tensors, **read}, {**shard.others, **aside}
         return Shard(tensors, [*data_files, *files], shard.key, others, shard.passed_over)
 
     def shard_with_values(self, index: int) -> Shard:
         shard = self.shard(index)
-        _, root, others = partition(self.name, self._tree, self.query.key, Flattener(self.name))
+        key, walk = self.query.key, Flattener(self.name)
+        _, root, _, others = partition(self.name, self._tree, key, walk, may_be_empty=True)
         return replace(shard, others=others, roots=[root] if isinstance(root, dict) else ())
 
     def tree(self, index: int) -> Any:
@@ -174,11 +179,17 @@ class Distributed(Layout):
     def _nest(self, values: Mapping[str, Any]) -> dict[Any, Any]:
         """The tree of all the tensors and of `values`."""
         leaves = [
-            (path, values[name] if name in values else _Chunked(name, self._read_tensor))
+            (path, values[name] if name in values else self._chunked(name))
             for name, path in self._paths.items()
             if name in values or self._is_tensor(name)
         ]
         return unflatten(f"{self.name}/{self._metadata_files[0]}", leaves)
+
+    def _chunked(self, name: str) -> _Chunked:
+        entry = attributes(self._savers[name][0].entries[name])
+        dtype = _dtype_of(entry)
+        shape = entry.get("size") if dtype and is_shape(entry.get("size")) else None
+        return _Chunked(name, shape, dtype, self._read_tensor)
 
     def _read_values(
         self, is_wanted: Callable[[KeyPath], bool]
@@ -188,7 +199,7 @@ class Distributed(Layout):
             for name, path in self._paths.items()
             if is_wanted(path) and not self._is_tensor(name)
         }
-        found, files = self._read_all({location: name for name, location in locations.items()})
+        found, files = self._read_all(locations.values())
         return {name: found[location] for name, location in locations.items()}, files
 
     def _read_tensor(self, name: str) -> Expression:
@@ -203,7 +214,7 @@ class Distributed(Layout):
     def _read_tensors(
         self, described: Mapping[str, _Described]
     ) -> tuple[dict[str, Expression], list[TensorFile]]:
-        locations = {chunk.location: entry for entry, _, own in described.values() for chunk in own}
+        locations = {chunk.location for each in described.values() for chunk in each.chunks}
         found, files = self._read_all(locations)
         return {name: self._assemble(*each, found) for name, each in described.items()}, files
 
@@ -238,11 +249,9 @@ class Distributed(Layout):
     def _describe(
         self, name: str, entry: dict[str, Any]
     ) -> tuple[Joined, list[tuple[Shape, Shape]]]:
-        properties = getattr(entry.get("properties"), "state", None)
-        dtype = properties[0] if type(properties) is tuple and properties else None
-        dtype = dtype or attributes(entry.get("properties")).get("dtype")
+        dtype = _dtype_of(entry)
         shape: Any = entry.get("size")
-        if type(dtype) is not DType or not is_shape(shape):
+        if dtype is None or not is_shape(shape):
             raise self._invalid(name)
         boxes = []
         for chunk in map(attributes, members(entry.get("chunks")) or ()):
@@ -262,11 +271,20 @@ class Distributed(Layout):
         pieces = []
         for origin, shape, location in chunks:
             view = found[location]
+            view = view.resolve(name) if isinstance(view, Deferred) else view
             if type(view) is not Stored or (view.dtype, view.shape) != (whole.dtype, shape):
                 raise damaged(self.name, f"a chunk of {name!r} is not what {METADATA} describes")
             pieces.append(Piece(origin, view))
         if not (tiles(pieces, whole.shape) if whole.nbytes else not pieces):
-            raise damaged(self.name, f"the chunks of {name!r} overlap, or leave a part missing")
+            raise CheckpointError(
+                f"{self.name}: the chunks of {name!r} overlap, or leave a part missing. Some "
+                "ranks' files may be lost, or from another checkpoint."
+            )
+        if len({chunk.location for chunk in chunks}) < len(chunks):
+            raise CheckpointError(
+                f"{self.name}: one rank saved several chunks of {name!r} as safetensors, and torch "
+                "kept only the last. Save it again in torch's default format."
+            )
         return join(whole, whole.shape, pieces)
 
     def _location(self, name: str, location: dict[str, Any]) -> _Location:
@@ -276,50 +294,54 @@ class Distributed(Layout):
         if not is_safe_name(file) or not is_shape((offset, nbytes)):
             raise self._invalid(name)
         if location.get("transform_descriptors"):
-            raise self._unsupported("compression")
-        return _Location(file, offset, nbytes)
+            raise CheckpointError(
+                f"{self.name} was saved with compression, which lazyload does not support. Save it "
+                "again with FileSystemWriter's defaults."
+            )
+        return _Location(file, offset, nbytes, name)
 
     def _read_all(
-        self, names: dict[_Location, str]
+        self, locations: Iterable[_Location]
     ) -> tuple[dict[_Location, Any], list[TensorFile]]:
         """The payload at each location, and the files that hold them."""
-        by_file: dict[str, list[_Location]] = {}
-        for location in sorted(names):
-            by_file.setdefault(location.file, []).append(location)
-        found = {}
+        by_file, found = _by_file(locations), {}
 
         def read_file(file: str) -> TensorFile:
             records: list[Record] = []
-            with Reader(self.folder.file(file)) as reader:
-                for location in by_file[file]:
-                    if location.offset + location.nbytes > reader.source.nbytes:
-                        raise cut_off(
-                            reader.source.name, f"it ends before the data of {names[location]!r}"
-                        )
-                reader.expect([edge for p in by_file[file] for edge in _ends(p)], END_BYTES)
-                for location in by_file[file]:
-                    archive = self._read_archive(reader, names[location], location)
-                    found[location] = archive.payload
-                    records += archive.records
-            return TensorFile(reader.source, None, records)
+            for location, archive in self.read_archives(by_file[file]):
+                found[location] = archive.payload
+                records += archive.records
+            return TensorFile(archive.source, None, records)
 
         return found, self.folder.for_each(read_file, by_file)
 
-    def _read_archive(self, reader: Reader, name: str, location: _Location) -> TensorFile:
-        if not torch_zip.recognises(reader.read_at(location.offset, 4)):
-            if safetensors.recognises(reader.read_at(0, 16)):
-                raise self._unsupported("the safetensors serialization format")
-            raise damaged(reader.source.name, f"the data of {name!r} is not a torch archive")
-        return torch_zip.read_embedded(reader, location.offset, location.nbytes)
+    def read_archives(self, locations: list[_Location]) -> Iterator[tuple[_Location, TensorFile]]:
+        """What lies at each of one file's locations. All its safetensors chunks have one offset."""
+        with Reader(self.folder.file(locations[0].file)) as reader:
+            source = reader.source
+            inside = [each for each in locations if each.offset + each.nbytes <= source.nbytes]
+            reader.expect([edge for location in inside for edge in _ends(location)], END_BYTES)
+            tail = lru_cache(maxsize=1)(partial(safetensors.read_tail, reader))
+            for location in locations:
+                _, offset, nbytes, name = location
+                if offset + nbytes > source.nbytes:
+                    raise cut_off(source.name, f"it ends before the data of {name!r}")
+                head = reader.read_at(offset, 16)
+                if torch_zip.recognises(head):
+                    yield location, torch_zip.read_embedded(reader, offset, nbytes)
+                elif safetensors.recognises(head) and name in tail(offset):
+                    tensor = tail(offset)[name]
+                    yield location, TensorFile(source, tensor, [tensor.record])
+                else:
+                    raise damaged(source.name, f"the data of {name!r} is not a torch archive")
 
-    def entries_by_file(self) -> dict[str, list[tuple[str, int, int]]]:
-        """The name, offset and size of every archive in the data files, weights or not."""
-        by_file: dict[str, list[tuple[str, int, int]]] = {}
-        for metadata in self.folder.for_each(self._read_metadata, self._metadata_files):
-            for (name, _), stated in metadata.places.items():
-                file, offset, nbytes = self._place(name, stated)
-                by_file.setdefault(file, []).append((name, offset, nbytes))
-        return by_file
+    def locations_by_file(self) -> dict[str, list[_Location]]:
+        """Of everything in the data files, weights or not."""
+        return _by_file(
+            self._location(name, stated)
+            for metadata in self.folder.for_each(self._read_metadata, self._metadata_files)
+            for (name, _), stated in metadata.locations.items()
+        )
 
     def _invalid(self, name: object) -> CheckpointError:
         described = repr(name) if type(name) is str else "a tensor"
@@ -327,15 +349,23 @@ class Distributed(Layout):
             f"{self.name}/{self._metadata_files[0]}", f"its entry for {described} is invalid"
         )
 
-    def _unsupported(self, what: str) -> CheckpointError:
-        return CheckpointError(
-            f"{self.name} was written with {what}, which lazyload does not support in this layout. "
-            "Save it with FileSystemWriter's defaults."
-        )
+
+def _by_file(locations: Iterable[_Location]) -> dict[str, list[_Location]]:
+    by_file: dict[str, list[_Location]] = {}
+    for location in sorted(locations):
+        by_file.setdefault(location.file, []).append(location)
+    return by_file
 
 
 def _ends(location: _Location) -> tuple[int, int]:
     return location.offset, location.offset + max(location.nbytes - END_BYTES, 0)
+
+
+def _dtype_of(entry: dict[str, Any]) -> DType | None:
+    properties = getattr(entry.get("properties"), "state", None)
+    dtype = properties[0] if type(properties) is tuple and properties else None
+    dtype = dtype or attributes(entry.get("properties")).get("dtype")
+    return dtype if type(dtype) is DType else None
 
 
 def tiles(pieces: Sequence[Piece], shape: Shape) -> bool:

@@ -36,7 +36,9 @@ def detect(folder: Folder, query: Query) -> Layout | None:
                 f"{folder.path} holds the files of several runs, with "
                 f"{listing(map(str, degrees))} ranks. Move away all but one run's."
             )
-        return Fsdp(folder, query, degrees[0], {int(match[2]) for match in matches})
+        file_name = f"model_world_size_{degrees[0]}_rank_{{}}.pt".format
+        count_ranks(folder, {int(match[2]) for match in matches}, file_name, degrees[0])
+        return Fsdp(folder, query, list(map(file_name, range(degrees[0]))))
     roles = [role for role in map(folder.subfolder, ROLES) if role and role.matches(RANK_FILE)]
     if len(roles) > 1:
         raise CheckpointError(
@@ -46,20 +48,39 @@ def detect(folder: Folder, query: Query) -> Layout | None:
     return detect(roles[0], query) if roles else None
 
 
+def holds_parts(file: TensorFile, key: str | None) -> bool:
+    """Whether its weights say where they lie in the whole."""
+    return any(isinstance(part, RankPart) for part in _read_rank(file, key, True)[1].values())
+
+
+def _read_rank(
+    file: TensorFile, key: str | None, may_be_empty: bool = False
+) -> tuple[Shard, dict[str, Any]]:
+    parts: dict[str, RankPart] = {}
+
+    def set_aside(tensor: Deferred, name: str) -> Expression:
+        if not isinstance(tensor, RankPart):
+            return tensor.resolve(name)
+        parts[name] = tensor
+        return _ABSENT
+
+    shard = select(file, key, may_be_empty, set_aside)
+    return shard, {**shard.tensors, **parts}
+
+
 class Fsdp(Layout):
     """The ranks shared the data, so together they hold one whole model."""
 
     family = "FSDP"
 
-    def __init__(self, folder: Folder, query: Query, degree: int, found: set[int]) -> None:
+    def __init__(self, folder: Folder, query: Query, names: list[str]) -> None:
         super().__init__(folder, query)
-        file_name = f"model_world_size_{degree}_rank_{{}}.pt".format
-        self._names = list(map(file_name, range(count_ranks(folder, found, file_name, degree))))
+        self._names = names
         self.config_folders = [*filter(None, [folder.subfolder("huggingface")]), folder]
 
     def read_shard(self, index: int) -> Shard:
         files = self.query.open_all(self.folder, self._names)
-        shards = list(map(self._read_rank, files))
+        shards = [_read_rank(file, self.query.key) for file in files]
         ranks = [rank for _, rank in shards]
         for file, rank in zip(files, ranks):
             odd = rank.keys() ^ ranks[0].keys()
@@ -79,18 +100,6 @@ class Fsdp(Layout):
 
     def rule_table(self) -> RuleTable:
         return splits.rules(self)
-
-    def _read_rank(self, file: TensorFile) -> tuple[Shard, dict[str, Any]]:
-        parts: dict[str, RankPart] = {}
-
-        def set_aside(tensor: Deferred, name: str) -> Expression:
-            if not isinstance(tensor, RankPart):
-                return tensor.resolve(name)
-            parts[name] = tensor
-            return _ABSENT
-
-        shard = select(file, self.query.key, resolve=set_aside)
-        return shard, {**shard.tensors, **parts}
 
     def _check_replicas(self, differing: list[str], ranks: Sequence[dict[str, Any]]) -> None:
         """Buffers, such as a batch norm's, may drift apart. Bare slices must not pass for them."""

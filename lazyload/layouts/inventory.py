@@ -9,13 +9,14 @@ from typing import Iterable
 
 from lazyload.core.training_state import is_training_file, mentions_training_state
 from lazyload.formats import torch_zip
-from lazyload.layouts import dcp, deepspeed, zero3
+from lazyload.layouts import dcp, deepspeed, universal, zero3
 from lazyload.layouts.huggingface.files import TRAINING_ARGS, WEIGHTS_FILE
 from lazyload.storage.base import Folder
 from lazyload.storage.reader import Reader
 
 MAX_DEPTH = 3
-_RANK_FILE = re.compile(f"{zero3.FILE}|{deepspeed.RANK_FILE}")
+_RANK_FILE = re.compile(f"{zero3.FILE}|{deepspeed.RANK_FILE}|{deepspeed.EXPERT_FILE}")
+_STATE_FOLDERS = ("train", universal.PARAMETERS)
 
 
 @dataclass
@@ -36,7 +37,7 @@ def take_inventory(folders: Iterable[Folder]) -> Inventory:
         if dcp.is_distributed(folder):
             found.distributed.append(folder)
         for name in folder.names:
-            is_state = mentions_training_state(name)
+            is_state = holds_state or name in _STATE_FOLDERS or mentions_training_state(name)
             if re.fullmatch(rf"{WEIGHTS_FILE}|[^.].*\.pkl", name) and not folder.subfolder(name):
                 if _belongs(folder, name, holds_state):
                     found.files.append((folder, name))

@@ -10,18 +10,20 @@ from typing import Collection, Sequence
 from lazyload.core.limits import MIB
 from lazyload.core.manifest import Source
 from lazyload.core.text import size
-from lazyload.core.training_state import is_training_file
+from lazyload.core.training_state import is_optimizer_key, is_training_file
 from lazyload.errors import CheckpointError
 from lazyload.formats.side_files import read_json
 from lazyload.layouts import (
     converted,
     dcp,
+    dcp_safetensors,
     deepspeed,
     fsdp,
     megatron,
     nemo,
     pipeline,
     torch_dist,
+    universal,
     zero3,
 )
 from lazyload.layouts.base import CONFIG_FILES
@@ -45,13 +47,14 @@ TOO_MANY = f"past {MAX_NAMES:,} names or {MAX_DEPTH} levels"
 # They describe only how the source's weights were stored, or are made again when needed.
 _BOOKKEEPING = re.compile(
     rf"latest|{megatron.TRACKER}|{dcp.METADATA}|{dcp.RANK_METADATA}|fsdp_config\.json"
-    r"|checklist\.chk|__pycache__"
+    rf"|{universal.TRACKER}|checklist\.chk|__pycache__"
 )
 _LOGS = re.compile(r"runs|logs?|wandb|tensorboard")
 # Beside the new files, a load could take these instead.
 _SHARD = re.compile(
     "|".join((converted.RANK_FILE, deepspeed.RANK_FILE, pipeline.LAYER_FILE, zero3.FILE))
     + "|".join(("", fsdp.RANK_FILE, dcp.DATA_FILE, nemo.RANK_FOLDER, r"mp_rank_[\d_]+"))
+    + "|".join(("", deepspeed.EXPERT_FILE, dcp_safetensors.FILE))
     + r"|consolidated\..*|model_weights(\.ckpt)?"
 )
 _COPY_FOLDER = re.compile(r"(checkpoint|global_step|iter|step|epoch)[-_]?\d+|onnx|openvino|coreml")
@@ -205,7 +208,7 @@ def _file_reason(search: Search, name: str, nbytes: int, is_top: bool) -> str | 
 
 
 def _folder_reason(search: Search, folder: Folder) -> str | None:
-    if _LOGS.fullmatch(folder.name):
+    if _LOGS.fullmatch(folder.name) or is_optimizer_key(folder.name):
         return TRAINING
     if _COPY_FOLDER.fullmatch(folder.name) or _SHARD.fullmatch(folder.name):
         return COPIES

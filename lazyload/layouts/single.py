@@ -5,12 +5,14 @@ from __future__ import annotations
 import posixpath
 import re
 from functools import cached_property
+from typing import Collection
 
 from lazyload.core.manifest import Source
-from lazyload.core.text import log
+from lazyload.errors import CheckpointError, NeedsKey
 from lazyload.formats.payload import Shard
-from lazyload.layouts import glm, sat
+from lazyload.layouts import dcp_safetensors, deepspeed, glm, rank_files, sat
 from lazyload.layouts.base import Layout, Query, positive
+from lazyload.layouts.parts import AS_STORED, one_ranks_slices
 from lazyload.rules import Rule, RuleTable, Unsettled
 from lazyload.storage.base import Folder
 
@@ -35,11 +37,32 @@ class SingleFile(Layout):
             self.lone_shard = int(numbered[1]) if numbered else None
             derived = glm.saved_degree(self._shard.tensors) if self._is_glm else None
             self.lone_degree = positive(self._shard.others.get("mp_world_size")) or derived
-        if re.match(r"zero_pp_rank_\d+_mp_rank_\d+_model", posixpath.basename(source.name)):
-            log.warning(
-                "%s holds only placeholders for ZeRO-3's weights. Pass its folder.",
-                source.name,
+        if query.wants_weights and not stamp:
+            self._check_siblings(posixpath.basename(source.name))
+
+    def _check_siblings(self, name: str) -> None:
+        if re.fullmatch(dcp_safetensors.FILE, name) and dcp_safetensors.has_several_ranks(
+            self._names_beside(name)
+        ):
+            raise one_ranks_slices(self.name)
+        if self.query.key is None and deepspeed.lacks_experts(name, self._shard):
+            raise NeedsKey(
+                f"{self.name} lacks the model's experts, which DeepSpeed saves in files of their "
+                f"own. Pass its folder. {AS_STORED}."
             )
+        own = rank_files.parse(name) if self.lone_shard is None else None
+        found = rank_files.rank_set(self._names_beside(name), own.template) if own else []
+        degree = max((file.degree or file.rank + 1 for file in found), default=1)
+        # A torch file that only has a rank in its name is as likely a whole replica.
+        if own and degree > 1 and (name.endswith(".safetensors") or own.degree):
+            self.is_part, self.lone_shard, self.lone_degree = True, own.rank, degree
+            self.notes.append(f"it is a file of rank {own.rank} of {degree}, not the whole model")
+
+    def _names_beside(self, name: str) -> Collection[str]:
+        try:
+            return self.folder.names
+        except CheckpointError:  # a file may be open to a user who can't list its folder
+            return [name]
 
     def read_shard(self, index: int) -> Shard:
         return self._shard

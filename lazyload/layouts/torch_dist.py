@@ -9,6 +9,7 @@ from typing import Any, Iterator, Mapping
 from lazyload.core.expression import Expression, Piece, join, stored_pieces
 from lazyload.core.slicing import concatenate
 from lazyload.core.strides import restride, strides_of
+from lazyload.core.text import name_tensors
 from lazyload.errors import CheckpointError, damaged
 from lazyload.formats.opaque import attributes, members
 from lazyload.formats.payload import Shard
@@ -16,7 +17,8 @@ from lazyload.formats.side_files import read_json, read_yaml
 from lazyload.formats.tree import as_mapping
 from lazyload.layouts import dcp, megatron
 from lazyload.layouts.base import Layout, Query, positive
-from lazyload.rules import Replicate, RuleTable
+from lazyload.layouts.fused import join_parts
+from lazyload.rules import Replicate, Rule, RuleTable
 from lazyload.storage.base import Folder
 
 COMMON, COMMON_ENTRY, BACKENDS = "common.pt", "common_state/shard_0_1", "metadata.json"
@@ -56,6 +58,7 @@ class TorchDist(dcp.Distributed):
     def __init__(self, folder: Folder, query: Query, args: Mapping[str, Any] | None) -> None:
         super().__init__(folder, query)
         self.tag, self._given_args = folder.name, args
+        self._fused_rules: dict[str, Rule] = {}
 
     def key_path(self, name: str, saved: Any, is_tensor: bool) -> tuple[Any, ...] | None:
         if name != COMMON_ENTRY and (not is_tensor or name.endswith("_extra_state")):
@@ -73,6 +76,12 @@ class TorchDist(dcp.Distributed):
                 if name in tensors:
                     raise damaged(self.name, f"it holds {name!r} twice")
                 tensors[name] = tensor
+        tensors, self._fused_rules, unknown = join_parts(self.name, tensors, args)
+        if unknown:
+            self.notes.append(
+                f"the order of the parts of {name_tensors(unknown)} is not known, so they are "
+                "given apart, as stored"
+            )
         return replace(shard, tensors=_layer_by_layer(tensors))
 
     def shard_with_values(self, index: int) -> Shard:
@@ -81,6 +90,10 @@ class TorchDist(dcp.Distributed):
     def tree(self, index: int) -> Any:
         """The weights under the model's own names, beside the state that is not sharded."""
         return self.shard(index).tree
+
+    def rule_for(self, name: str) -> Rule | None:
+        rule = self._fused_rules.get(name) if name in self.probe.tensors else None
+        return rule or super().rule_for(name)
 
     def rule_table(self) -> RuleTable:
         args = self._args(self.probe)

@@ -10,15 +10,16 @@ from typing import Any, Iterator, Mapping, Sequence
 
 from lazyload.core.dtypes import UINT8
 from lazyload.core.expression import Expression, unflatten, views_of
+from lazyload.core.limits import MAX_RANKS
 from lazyload.core.manifest import Shape, Stored
 from lazyload.core.slicing import concatenate, narrow
-from lazyload.errors import CheckpointError, damaged
+from lazyload.errors import CheckpointError, NoWeights, damaged
 from lazyload.formats.opaque import attributes, members
 from lazyload.formats.payload import Shard, choose
 from lazyload.formats.tensor_file import TensorFile
 from lazyload.formats.tree import as_mapping
 from lazyload.formats.unpickler import check_size, is_shape
-from lazyload.layouts.base import Layout, NoWeights, Query, count_ranks
+from lazyload.layouts.base import Layout, Query, count_ranks
 from lazyload.storage.base import Folder
 
 FILE = r"(bf16_|)zero_pp_rank_(0|[1-9]\d{0,5})_mp_rank_(\d+)_(model|optim)_states\.pt"
@@ -60,61 +61,83 @@ class Zero3(Layout):
             optimizers,
             lambda rank: f"{prefix}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt",
             _optimizer_state(self._optimizers[0]).get("partition_count"),
-            _payload(self._model).get("dp_world_size"),
+            payload_of(self._model).get("dp_world_size"),
         )
 
     def read_shard(self, index: int) -> Shard:
-        payload, files = _payload(self._model), [self._model, *self._optimizers]
-        module = as_mapping(payload.get("module")) or {}
-        buffers = [name for name in members(payload.get("buffer_names")) or () if name in module]
-        tensors: dict[str, Expression] = {
-            n: module[n] for n in buffers if type(module[n]) is Stored
-        }
-
-        frozen = self._shapes([payload.get("frozen_param_shapes")])
-        if frozen:
-            models = self.query.open_all(self.folder, map(model_file, range(len(self._optimizers))))
-            files += models[1:]
-            stores = [attributes(_payload(file).get("frozen_param_fragments")) for file in models]
-            for name, shape in frozen.items():
-                slices = [_vector(file, store.get(name)) for file, store in zip(models, stores)]
-                tensors[name] = self._assemble(name, slices, shape)
-
+        payload = payload_of(self._model)
+        tensors, models = untrained(self, self._model, len(self._optimizers))
         ranks, start = [_FlatGroups(file) for file in self._optimizers], 0
-        for name, shape in self._shapes(members(payload.get("param_shapes")) or ()).items():
+        for name, shape in trained_shapes(self._model).items():
             if len({flat.dtype for flat in ranks}) > 1:
-                raise self._unfit(name)
+                raise _unfit(self.name, name)
             check_size(self.name, shape, UINT8)
             length = -(-prod(shape) // len(ranks))  # each parameter is padded, not each group
             vectors = partial(_slices, ranks, start, length, prod(shape))
             tensors[name], start = unflatten(ranks[0].dtype, shape, vectors), start + length
         for flat in ranks:
             flat.check_length(start)
-
-        shared = payload.get("shared_params")
-        for pair in members(shared) or attributes(shared).items():
-            names: Any = members(pair) or ()
-            if len(names) == 2 and all(type(n) is str for n in names) and names[1] in tensors:
-                tensors[names[0]] = tensors[names[1]]
+        tie(tensors, payload)
         others = {key: value for key, value in payload.items() if key != "module"}
+        files = [self._model, *self._optimizers, *models[1:]]
         return choose(self.name, Shard(tensors, files, "", others), self.query.key)
 
-    def _shapes(self, groups: Any) -> dict[str, Shape]:
-        shapes = {name: shape for group in groups for name, shape in attributes(group).items()}
-        if not all(type(name) is str and is_shape(shape) for name, shape in shapes.items()):
-            raise damaged(self._model.source.name, "its param_shapes are invalid")
-        return shapes
 
-    def _assemble(self, name: str, slices: Sequence[Stored], shape: Shape) -> Expression:
-        check_size(self.name, shape, UINT8)
-        length = sum(piece.shape[0] for piece in slices)
-        if length < prod(shape) or len({piece.dtype for piece in slices}) > 1:
-            raise self._unfit(name)
-        views = list(views_of(narrow(concatenate(slices, 0), 0, 0, prod(shape))))
-        return unflatten(slices[0].dtype, shape, views.copy)
+def buffers(payload: Mapping[Any, Any]) -> dict[str, Expression]:
+    module = as_mapping(payload.get("module")) or {}
+    names = (name for name in members(payload.get("buffer_names")) or () if type(name) is str)
+    return {name: module[name] for name in names if type(module.get(name)) is Stored}
 
-    def _unfit(self, name: str) -> CheckpointError:
-        return damaged(self.name, f"the ranks' slices of {name!r} do not make up its shape")
+
+def untrained(
+    layout: Layout, model: TensorFile, degree: int
+) -> tuple[dict[str, Expression], list[TensorFile]]:
+    """The buffers and the frozen parameters, and the model files that hold them."""
+    tensors = buffers(payload_of(model))
+    frozen = _shapes(model, [payload_of(model).get("frozen_param_shapes")])
+    if not frozen:
+        return tensors, [model]
+    models = layout.query.open_all(layout.folder, map(model_file, range(min(degree, MAX_RANKS))))
+    stores = [attributes(payload_of(file).get("frozen_param_fragments")) for file in models]
+    for name, shape in frozen.items():
+        slices = [_vector(file, store.get(name)) for file, store in zip(models, stores)]
+        tensors[name] = assemble(layout.name, name, slices, shape)
+    return tensors, models
+
+
+def trained_shapes(model: TensorFile) -> dict[str, Shape]:
+    return _shapes(model, members(payload_of(model).get("param_shapes")) or ())
+
+
+def tie(tensors: dict[str, Expression], payload: Mapping[Any, Any]) -> None:
+    shared = payload.get("shared_params")
+    for pair in members(shared) or attributes(shared).items():
+        names: Any = members(pair) or ()
+        if len(names) == 2 and all(type(n) is str for n in names) and names[1] in tensors:
+            tensors[names[0]] = tensors[names[1]]
+
+
+def assemble(source: str, name: str, slices: Sequence[Stored], shape: Shape) -> Expression:
+    check_size(source, shape, UINT8)
+    length = sum(piece.shape[0] for piece in slices)
+    if length < prod(shape) or len({piece.dtype for piece in slices}) > 1:
+        raise _unfit(source, name)
+    views = list(views_of(narrow(concatenate(slices, 0), 0, 0, prod(shape))))
+    return unflatten(slices[0].dtype, shape, views.copy)
+
+
+def _shapes(model: TensorFile, groups: Any) -> dict[str, Shape]:
+    shapes = {name: shape for group in groups for name, shape in attributes(group).items()}
+    if not all(type(name) is str and is_shape(shape) for name, shape in shapes.items()):
+        raise damaged(model.source.name, "its param_shapes are invalid")
+    return shapes
+
+
+def _unfit(source: str, name: str) -> CheckpointError:
+    return CheckpointError(
+        f"{source}: the ranks' slices of {name!r} do not make up its shape. The files may be from "
+        "different runs."
+    )
 
 
 class _FlatGroups:
@@ -152,15 +175,20 @@ def _slices(ranks: Sequence[_FlatGroups], start: int, length: int, total: int) -
         yield from flat.runs(start, start + min(length, total - index * length))
 
 
-def _payload(file: TensorFile) -> Mapping[Any, Any]:
+def payload_of(file: TensorFile) -> Mapping[Any, Any]:
     return as_mapping(file.payload) or {}
 
 
 def _optimizer_state(file: TensorFile) -> Mapping[Any, Any]:
-    return as_mapping(_payload(file).get("optimizer_state_dict")) or {}
+    return as_mapping(payload_of(file).get("optimizer_state_dict")) or {}
 
 
 def _vector(file: TensorFile, value: Any) -> Stored:
-    if type(value) is not Stored or len(value.shape) != 1:
-        raise damaged(file.source.name, file.damage or "its slice of the weights is missing")
-    return value
+    if type(value) is Stored and len(value.shape) == 1:
+        return value
+    if file.damage:
+        raise damaged(file.source.name, file.damage)
+    raise CheckpointError(
+        f"{file.source.name}: its slice of the weights is missing. With NVMe offload, ZeRO-3 keeps "
+        "them in files of its own. Use DeepSpeed's zero_to_fp32.py, or save the gathered model."
+    )

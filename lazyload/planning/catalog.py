@@ -9,6 +9,7 @@ from lazyload.core.expression import Expression
 from lazyload.core.text import counted
 from lazyload.errors import CheckpointError
 from lazyload.layouts.base import Layout
+from lazyload.layouts.parts import not_the_whole
 from lazyload.planning.reshard import reshard
 from lazyload.planning.selection import Selection
 from lazyload.planning.specs import Target, TensorSpecs, make_specs
@@ -71,6 +72,8 @@ class Catalog:
 
     def specs(self, rank: int, target: Target) -> TensorSpecs:
         layout, degree = self.layout, self.degree(target)
+        if layout.is_part and target.world_size not in (None, layout.lone_degree):
+            raise not_the_whole(self.name)
         is_saved = degree == layout.world_size
         shards = [s.tensors for s in ([layout.shard(rank)] if is_saved else layout.all_shards())]
         stored = self.stored_names(shards[0])

@@ -76,6 +76,11 @@ def _check_agreement(source: str, shards: Sequence[Tensors]) -> None:
                 fault = f"the shape of {name!r}: {list(shape)} and {list(other_shape)}"
             elif dtype is not other_dtype:
                 fault = f"the dtype of {name!r}: {dtype} and {other_dtype}"
+        if odd and all(".experts." in name for name in odd):
+            raise CheckpointError(
+                f"{source}: each rank holds its own experts, such as {name_tensors(odd[:1])}, and "
+                f"no rule reshards those. Load it with world_size={len(shards)}."
+            )
         if fault:
             raise CheckpointError(
                 f"{source}: the shards of rank 0 and rank {index} disagree on {fault}. They may be "

@@ -42,7 +42,7 @@ def detect(folder: Folder, query: Query, plain_only: bool = False) -> Layout | N
     if is_safe_name(named, nested=True) and folder.has(named):
         if named.endswith(".json"):
             return open_index(folder, named, query)
-        return _open(folder, FileSet([named]), query)
+        return open_set(folder, FileSet([named]), query)
     layout = _open_usual(folder, query, plain_only=True)
     if layout and layout.conversion:  # an earlier `convert` carried the config over as it was
         return layout
@@ -53,7 +53,7 @@ def detect(folder: Folder, query: Query, plain_only: bool = False) -> Layout | N
 
 
 def open_index(folder: Folder, index: str, query: Query) -> Layout:
-    return _open(folder, files.complete(folder, files.read_index(folder, index)), query)
+    return open_set(folder, files.complete(folder, files.read_index(folder, index)), query)
 
 
 def _is_dispensable(folder: Folder) -> bool:
@@ -69,14 +69,14 @@ def _open_usual(folder: Folder, query: Query, plain_only: bool) -> Layout | None
     chosen = files.plain_set(folder) if plain_only else files.choose_set(folder, query.variant)
     if chosen is None:
         return None
-    layout = _open(folder, chosen, query)
+    layout = open_set(folder, chosen, query)
     others = [] if plain_only or query.variant else files.other_weights(folder)
     if others:
         layout.notes.append(f"took {chosen.label}. For {listing(others)}, pass that file's path")
     return layout
 
 
-def _open(folder: Folder, chosen: FileSet, query: Query) -> Layout:
+def open_set(folder: Folder, chosen: FileSet, query: Query) -> Layout:
     layout: Layout = HuggingFace(folder, query, chosen)
     stamp = layout.probe.files[0].stamp
     if stamp:

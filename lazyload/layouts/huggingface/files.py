@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
-from typing import Iterator
+from typing import Collection, Iterator
 
 from lazyload.core.limits import MAX_HEADER_BYTES
 from lazyload.core.text import listing
 from lazyload.core.training_state import is_training_file
-from lazyload.errors import CheckpointError, damaged
+from lazyload.errors import CheckpointError, RemoteError, damaged
 from lazyload.formats.side_files import read_json
 from lazyload.layouts.converted import refuse_unfinished
 from lazyload.storage.base import Folder
@@ -104,6 +104,23 @@ def choose_set(folder: Folder, variant: str | None) -> FileSet | None:
         if orphans:  # an adapter is no stand-in for the model
             raise incomplete(folder, orphans[0])
     return None
+
+
+def other_set(folder: Folder, loose: Collection[str]) -> FileSet | None:
+    """The set under any other stem, if the `loose` weights files all belong to it."""
+    sets = []
+    for match in folder.matches(INDEX_FILE):
+        try:
+            sets.append(read_index(folder, match[0]))
+        except RemoteError:
+            raise
+        except CheckpointError:  # it may be no index of weights
+            continue
+    numbered = (re.fullmatch(rf"(.+){_PART}\.(\w+)", name) for name in loose)
+    for stem, extension in sorted({match.groups() for match in numbered if match}):
+        sets += _numbered(folder, stem, extension, "")
+    found = next((files for files in sets if loose and set(loose) <= set(files.names)), None)
+    return complete(folder, found) if found else None
 
 
 def complete(folder: Folder, files: FileSet) -> FileSet:
