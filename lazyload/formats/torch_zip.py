@@ -32,7 +32,7 @@ def read(reader: Reader) -> TensorFile:
 
 def read_embedded(reader: Reader, offset: int, nbytes: int) -> TensorFile:
     """An archive that may be only a part of its source."""
-    archive = _Archive(reader, offset, nbytes)
+    archive = Archive(reader, offset, nbytes)
     name = reader.source.name
     order = archive.read("byteorder").strip() if archive.has("byteorder") else b"little"
     if order not in (b"little", b"big"):
@@ -48,7 +48,7 @@ def read_embedded(reader: Reader, offset: int, nbytes: int) -> TensorFile:
     return TensorFile(reader.source, payload, list(records.values()), stamp, None, unpickler.damage)
 
 
-class _Archive:
+class Archive:
     def __init__(self, reader: Reader, offset: int, nbytes: int) -> None:
         self._reader, self._name = reader, reader.source.name
         self._begin, self._end = offset, offset + nbytes
