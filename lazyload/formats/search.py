@@ -42,7 +42,10 @@ def find_weights(name: str, payload: Branch) -> Place:
 
 
 def top_wrapper(payload: Branch) -> str:
-    return _wrapper(dict(payload.items))
+    """A pickled module's child `model` is only a part of it."""
+    return (
+        "" if is_module(payload.container) or not payload.depth else _wrapper(dict(payload.items))
+    )
 
 
 class _Search:
@@ -140,7 +143,7 @@ def _has_empty_wrapper(branch: Branch) -> bool:
 
 
 def _label(key: str, item: Any) -> str:
-    inner = top_wrapper(item) if type(item) is Branch and not is_module(item.container) else ""
+    inner = top_wrapper(item) if type(item) is Branch else ""
     return f"{key}.{inner}" if inner else key
 
 

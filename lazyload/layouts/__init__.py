@@ -58,7 +58,7 @@ FAMILIES: tuple[Callable[[Folder, Query], Layout | None], ...] = (
 VARIANT = r"\.(?:b?fp?\d\d?|non_ema|ema)(?=\.\w+$)"
 MAX_DESCENT = 8
 MAX_SEARCH_DEPTH = 3  # down to here, every subfolder is looked into
-MAX_RIVALS = 16  # of more files than this, none is opened to see what it holds
+MAX_OPENED = 16  # loose files, to see which of them hold weights
 
 
 def open_layout(path: str, query: Query) -> Layout:
@@ -68,6 +68,11 @@ def open_layout(path: str, query: Query) -> Layout:
     folder = folder_around(path)
     if name in diffusers.INDEX_FILES:
         return _open_root(folder, query)
+    if re.fullmatch(dcp.DATA_FILE, name):
+        raise CheckpointError(
+            f"{path} holds one rank's slices of a distributed checkpoint, and only {dcp.METADATA} "
+            "says where they belong. Pass its folder."
+        )
     if not re.fullmatch(files.INDEX_FILE, name):
         return SingleFile(found, folder, query)
     layout = huggingface.open_index(folder, name, query)
@@ -157,9 +162,13 @@ def _open_folder(folder: Folder, query: Query, depth: int) -> Layout:
         return _open_files(folder, loose, query)
     except NoWeights:
         layout = _open_inner(folder, query, depth) if depth < MAX_DESCENT else None
-        if layout is None:
+        if layout:
+            return layout
+        if query.wants_weights or loose or not _weights_names(folder):
             raise
-        return layout
+    # For a caller who takes whatever is stored, training state will do.
+    name = _choose_file(folder, _weights_names(folder), query.variant)
+    return SingleFile(folder.file(name), folder, query)
 
 
 def _loose(folder: Folder) -> list[str]:
@@ -170,8 +179,8 @@ def _open_files(folder: Folder, loose: list[str], query: Query) -> Layout:
     indexed = None if query.variant else files.other_set(folder, loose)
     if indexed:
         return huggingface.open_set(folder, indexed, query)
-    if 1 < len(loose) <= MAX_RIVALS:
-        loose = [name for name in loose if _holds_weights(folder, name, query)]
+    if len(loose) > 1:
+        loose = _with_weights(folder, loose, query)
     if not loose:
         state = ", which is only training state" if _weights_names(folder) else ""
         raise NoWeights(
@@ -182,8 +191,18 @@ def _open_files(folder: Folder, loose: list[str], query: Query) -> Layout:
     return SingleFile(folder.file(_choose_file(folder, loose, query.variant)), folder, query)
 
 
-def _holds_weights(folder: Folder, name: str, query: Query) -> bool:
-    return subfolders.holds_weights(lambda q: SingleFile(folder.file(name), folder, q), query)
+def _with_weights(folder: Folder, names: list[str], query: Query) -> list[str]:
+    """Among many files, one stands for all whose names differ from it only in their numbers."""
+    kinds = {name: re.sub(r"\d+", "0", name) if len(names) > MAX_OPENED else name for name in names}
+    examples = {kind: name for name, kind in kinds.items()}
+    if len(examples) > MAX_OPENED:
+        return names
+
+    def holds_weights(name: str) -> bool:
+        return subfolders.holds_weights(lambda q: SingleFile(folder.file(name), folder, q), query)
+
+    verdicts = dict(zip(examples, folder.for_each(holds_weights, examples.values())))
+    return [name for name in names if verdicts[kinds[name]]]
 
 
 def _open_inner(folder: Folder, query: Query, depth: int) -> Layout | None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Iterable, NamedTuple
 
 from lazyload.core.training_state import mentions_training_state
-from lazyload.errors import CheckpointError
+from lazyload.errors import CheckpointError, NoWeights
 from lazyload.formats.opaque import attributes
 from lazyload.formats.payload import Shard
 from lazyload.layouts import fsdp
@@ -21,7 +21,7 @@ _RANK, _DEGREE = r"(?P<rank>\d{1,5})(?!\d)", r"(?P<degree>[1-9]\d{0,4}|0+[1-9]\d
 _PATTERNS = [
     re.compile(pattern)
     for pattern in (
-        rf"(?<!\d){_RANK}-mp{_DEGREE}",
+        rf"(?<=model){_RANK}-mp{_DEGREE}",
         rf"(?<![a-z])(?:rank|tp)[-_]?{_RANK}(?:[-_]of[-_]{_DEGREE})?"
         r"(?:[-_]part[-_]?(?P<part>\d{1,5})(?!\d))?",
         rf"^consolidated\.{_RANK}(?=\.)",
@@ -73,6 +73,10 @@ def detect(folder: Folder, query: Query) -> Layout | None:
     own = layout.names_of(query.probe_shard % layout.world_size)
     if len(own) == 1 and fsdp.holds_parts(query.open(folder.file(own[0])), query.key):
         return fsdp.Fsdp(folder, query, [file.name for file in sorted(found, key=_order)])
+    try:
+        layout.shard(query.probe_shard % layout.world_size)
+    except NoWeights:  # each rank's random state, say
+        return None
     return layout
 
 

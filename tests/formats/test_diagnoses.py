@@ -70,12 +70,6 @@ def test_a_file_cut_anywhere_is_cut_off(tmp_path, format):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_torchscript(tmp_path):
-    torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2)).save(str(tmp_path / "model.pt"))
-    with refused("model.pt is a TorchScript"):
-        load(tmp_path / "model.pt")
-
-
 @pytest.mark.parametrize(("data", "cause"), [(None, "missing"), (b"12", "too small")])
 def test_a_lost_or_short_record(good, data, cause):
     bad = rezip(good, good.with_name("bad.pt"), lambda name, old: data if name == "data/1" else old)

@@ -242,3 +242,43 @@ def test_a_nemo_archive_with_distributed_weights(tmp_path):
     (tmp_path / "in" / "model_weights" / "metadata.json").write_text('{"sharded_backend": "zarr"}')
     with refused("'zarr' format"):
         load(tmp_path / "in")
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        {"z": 8, "x": 8, "B": 4, "C": 4, "dt": 4},
+        {"query": 4, "key": 4, "value": 8, "z": 8, "beta": 4, "alpha": 4},
+    ],
+)
+def test_torch_dist_joins_a_mixers_parts(tmp_path, rows):
+    """They are stacked by layer, and stored in another order than the model's."""
+    name, folder = "decoder.layers.{}mixer.in_proj.weight".format, tmp_path / "iter_0000001"
+    parts = {part: random(2, count, 3) for part, count in rows.items()}
+    stored = {f"{name('')}.{p}": (parts[p], (1, rows[p] // 2, 3)) for p in sorted(parts)}
+    write_chunks(folder, stored)
+    args = Namespace(mamba_num_groups=2, linear_num_key_heads=2)
+    save({"args": args}, folder / "common.pt")
+    whole = {name(f"{n}."): torch.cat([part[n] for part in parts.values()]) for n in range(2)}
+    assert_same(load(folder), whole)
+    share = {name: cut(tensor, 1, 2, 0, tuple(rows.values())) for name, tensor in whole.items()}
+    assert_same(load(folder, 1, world_size=2), share)
+    with refused("2 attention heads .or groups"):
+        load(folder, 0, world_size=4)
+
+
+def test_parts_in_an_unknown_order_stay_apart(tmp_path, caplog):
+    stored = {f"in_proj.weight.{part}": random(2, 3) for part in ("z", "x", "other")}
+    write_chunks(tmp_path / "iter", {name: (t, (2, 3)) for name, t in stored.items()})
+    save({"args": Namespace()}, tmp_path / "iter" / "common.pt")
+    assert_same(load(tmp_path / "iter"), stored)
+    assert "given apart" in caplog.text
+
+
+def test_dtensors_under_any_rank_files_names_are_joined(saved, tmp_path):
+    for rank, path in enumerate(sorted((saved / "fsdp2").iterdir())):
+        shutil.copy(path, tmp_path / f"net-rank{rank}.pt")
+    assert_same(load(tmp_path), network().state_dict())
+    (tmp_path / "net-rank1.pt").rename(tmp_path / "net-rank1.old")
+    with refused("missing net-rank1.pt"):
+        load(tmp_path)

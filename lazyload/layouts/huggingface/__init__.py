@@ -7,8 +7,11 @@ from dataclasses import replace
 from lazyload.core.limits import MAX_SETTINGS_BYTES
 from lazyload.core.text import listing, name_tensors
 from lazyload.errors import CheckpointError
+from lazyload.formats.flatten import Flattener
 from lazyload.formats.payload import Shard, choose, select
+from lazyload.formats.search import top_wrapper
 from lazyload.formats.side_files import decode_text, read_json
+from lazyload.formats.tensor_file import TensorFile
 from lazyload.layouts.base import Layout, Query, unite
 from lazyload.layouts.converted import Converted
 from lazyload.layouts.corrections import HF_CONFIG, NAMED_WEIGHTS
@@ -95,7 +98,7 @@ class HuggingFace(Layout):
     def read_shard(self, index: int) -> Shard:
         shards = []
         for name, file in zip(self._names, self.query.open_all(self.folder, self._names)):
-            shard = select(file, "" if self._weight_map else None)
+            shard = select(file, self._key_in(file))
             own = {k: v for k, v in shard.tensors.items() if self._weight_map.get(k, name) == name}
             shards.append(replace(shard, tensors=own))
         whole = unite(self.name, shards)
@@ -106,6 +109,14 @@ class HuggingFace(Layout):
                 "where the index puts it. Download the index and that file again."
             )
         return choose(self.name, whole, self.query.key)
+
+    def _key_in(self, file: TensorFile) -> str | None:
+        """The caller's key applies to the names, once the files are united."""
+        if self._weight_map or self.query.key == "":
+            return ""
+        if self.query.key is None and not self.query.may_be_empty:
+            return None
+        return top_wrapper(Flattener(file.source.name).branch(file.payload))
 
     def rule_table(self) -> RuleTable:
         return splits.rules(self)
