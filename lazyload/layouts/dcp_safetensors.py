@@ -60,7 +60,9 @@ class SlicedSafetensors(Layout):
                 slices.setdefault(name, {}).setdefault((piece.origin, tensor.shape), piece)
         self._check_parts(files)
         tensors = {name: self._assemble(name, [*own.values()]) for name, own in slices.items()}
-        if not check_last_rank(self.name, tensors, self.settings(HF_CONFIG)):
+        if self.query.key != "" and not check_last_rank(
+            self.name, tensors, self.settings(HF_CONFIG)
+        ):
             self.notes.append(
                 f"joined the slices of ranks 1 to {self._places[-1][0] + 1}. The files do not "
                 "record their number, so check that no later rank's are lost"

@@ -23,7 +23,7 @@ _ORDERS = {
     )
 }
 # The rest of a mixer whose `in_proj` is stored so.
-_MIXER = {
+_MIXER: dict[str, Rule] = {
     **dict.fromkeys(("A_log", "D", "dt_bias", "norm.weight"), Split(0)),
     "out_proj.weight": Split(1),
     "out_proj.bias": Replicate(),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import Any, Mapping
 
 from lazyload.core.expression import Expression
@@ -15,6 +16,7 @@ from lazyload.formats.unpickler import is_shape
 
 SHARDING_INFO = "DCP_SHARDING_INFO"
 AS_STORED = 'key="" gives it as it is stored'
+_TOWER = re.compile(r"vision|visual|audio")  # the settings describe the language model
 # How a tensor's name ends, an axis, and the setting that gives the length of that axis.
 _SIZES = (
     (("embed_tokens.weight", "lm_head.weight", "wte.weight"), 0, "vocab_size"),
@@ -84,11 +86,12 @@ def check_last_rank(
     heads, head_size = sizes.get("num_attention_heads"), sizes.get("head_dim")
     if type(heads) is int and type(head_size) is int and "v_head_dim" not in sizes:
         sizes["num_attention_heads * head_dim"] = heads * head_size
+    tensors = {key: tensor for key, tensor in tensors.items() if not _TOWER.search(key)}
     is_checked = False
     for endings, axis, setting in _SIZES:
         for ending in endings if type(sizes.get(setting)) is int else ():
             found = (t for key, t in tensors.items() if key.endswith(ending))
-            # The largest, since a vision tower has these names too. Integers may be packed.
+            # The largest, since layers may differ. Integers may be packed.
             lengths = [
                 t.shape[axis] for t in found if len(t.shape) == 2 and t.dtype.kind == "float"
             ]

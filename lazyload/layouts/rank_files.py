@@ -123,6 +123,6 @@ class RankFiles(Layout):
         names = self.names_of(index)
         shards = self.folder.for_each(lambda n: self.read_weights(self.folder.file(n)), names)
         shard = unite(self.name, shards)
-        if not self._stated:
+        if not self._stated and self.query.key != "":
             check_last_rank(self.name, shard.tensors, self.settings(HF_CONFIG), self.world_size)
         return replace(shard, payload=shards[0].payload) if len(shards) == 1 else shard

@@ -84,8 +84,10 @@ class Universal(Layout):
         if not as_mapping(payload.get("module")):
             return tensors
         module, buffers = select(model, "module").tensors, zero3.buffers(payload)
-        tied = dict(tensors)
+        trained = zero3.trained_shapes(model) or tensors
+        tied = {name: tensors[name] for name in trained}
         zero3.tie(tied, payload)
+        # For these the converter copies the first rank's tensor, which may be a slice.
         lost = [name for name in module if name not in tied and name not in buffers]
         if lost and is_cut:
             raise CheckpointError(
