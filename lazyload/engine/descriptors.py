@@ -58,7 +58,15 @@ def describe_copies(
         view = tensor.source if type(tensor) is Cast else tensor
         if type(view) is Stored and not (view.byte_strides or strides):
             kind = 0 if view is tensor and not view.fixes else _transform(view, dtype, tag)
-            words += (_start(view, bases), to, to_bytes, 0, view.nbytes, kind)
+            source, offset, _, _ = view.record
+            words += (
+                bases[source] + offset + view.offset_bytes,
+                to,
+                to_bytes,
+                0,
+                view.nbytes,
+                kind,
+            )
             continue
         if strides:
             to_bytes = dtype.itemsize + sum((n - 1) * s for n, s in zip(tensor.shape, strides))

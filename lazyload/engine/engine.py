@@ -126,7 +126,8 @@ class Engine:
         if self._damaged:  # a record is summed only once
             records = (view.record for request in requests for view in views_of(request.tensor))
             self._raise_for([record for record in records if record in self._damaged])
-        self._raise_for(self._copy(requests, addresses, sink, finish))
+        if damage := self._copy(requests, addresses, sink, finish):
+            self._raise_for(damage)
 
     def quantize(self, requests: Sequence[Request], addresses: Sequence[int], sink: Sink) -> None:
         matrices = describe_matrices(requests, addresses, self._bases)
@@ -152,7 +153,7 @@ class Engine:
     def finish(self, records: Iterable[Record] | None = None) -> None:
         """Reads whatever the checksums of these records, or of all, still lack."""
         spans = self._checked_spans if records is None else self._spans(records)
-        self._raise_for(self._run(b"", spans, native.null_sink()))
+        self._raise_for(self._damage(self._read(native.run, b"", spans, native.null_sink())))
 
     def idle(self) -> None:
         """For a wait outside the engine, so that another rank's failure is still heard."""
@@ -164,7 +165,9 @@ class Engine:
         damage = []
         try:
             for batch, is_last in describe_copies(requests, addresses, self._bases):
-                damage += self._run(batch, self._checked_spans if finish and is_last else b"", sink)
+                spans = self._checked_spans if finish and is_last else b""
+                if checksums := self._read(native.run, batch, spans, sink):
+                    damage += self._damage(checksums)
         except native.ValueFault as fault:
             name, tensor, _ = requests[fault.args[1]]
             raise overflow(name, tensor.dtype.name) from None
@@ -177,9 +180,6 @@ class Engine:
             words += (start, start + nbytes)
         return pack(words)
 
-    def _run(self, copies: bytes, spans_to_finish: bytes, sink: Sink) -> list[Record]:
-        return self._damage(self._read(native.run, copies, spans_to_finish, sink))
-
     @with_collector
     def _read(self, call: Callable[..., bytes], *arguments: object) -> bytes:
         try:  # `file_errors` would add a tenth to a small copy's time
@@ -189,8 +189,6 @@ class Engine:
             raise _file_error(error) from None
 
     def _damage(self, checksums: bytes) -> list[Record]:
-        if not checksums:
-            return []
         summed = [(self._records[index], crc) for index, crc in pairs(checksums)]
         self.checked_bytes += sum([record.nbytes for record, _ in summed])
         return [record for record, crc in summed if record.crc != crc]

@@ -11,7 +11,7 @@ from lazyload.engine.progress import Progress
 from lazyload.engine.sink import Sink
 from lazyload.engine.staging import Calculate, Stager
 from lazyload.planning.requests import Request
-from lazyload.planning.route import staging_order
+from lazyload.planning.route import is_direct, staging_order
 
 
 class Executor:
@@ -40,7 +40,14 @@ class Executor:
 
     def run(self, requests: Sequence[Request], sink: Sink, finish: bool = True) -> None:
         """With `finish`, also reads whatever the checksums still lack."""
-        engine, staged = self.engine, dict.fromkeys(staging_order(requests))
+        engine = self.engine
+        if len(requests) == 1:  # a lazy tensor's usual copy, to which batching would add a fifth
+            _, tensor, place = requests[0]
+            if type(tensor) is not Quantized and is_direct(tensor, place):
+                sink.wait(place.device, engine.idle)
+                engine.copy(requests, [sink.address(0)], sink.for_engine(place.device), finish)
+                return
+        staged = dict.fromkeys(staging_order(requests))
         # Requests and their addresses, by whether they are quantized and by their device.
         batches: dict[tuple[bool, str], tuple[list[Request], list[int]]] = {}
         for index, request in enumerate(requests):

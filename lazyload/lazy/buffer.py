@@ -8,6 +8,7 @@ from typing import Any, Callable, NamedTuple, Sequence
 import torch
 
 from lazyload.core.expression import Expression
+from lazyload.core.manifest import Stored
 from lazyload.core.slicing import reinterpret
 from lazyload.core.views import Geometry, IrregularView, select
 from lazyload.lazy import lock
@@ -60,7 +61,7 @@ class Buffer:
         sources = owner._sources = owner._sources or {}
         if dtype not in sources:
             known = devices.dtype_of(dtype)
-            sources[dtype] = known and reinterpret(owner.source, known)
+            sources[dtype] = reinterpret(owner.source, known) if known else None
         if sources[dtype] is None:
             make_real([owner])
         return _Reinterpreted(owner, sources[dtype] or owner.source, dtype)
@@ -134,8 +135,23 @@ class View(NamedTuple):
             target = target.view(tensor.shape)
         return Request(buffer.name, tensor, places.memory_of(target)), target
 
+    def _run_for(self, target: torch.Tensor) -> tuple[Request, torch.Tensor] | None:
+        """As `request_for`, in half the time, if both sides are one run of the same dtype."""
+        buffer, (shape, strides, offset) = self
+        source = buffer.source
+        if type(source) is not Stored or source.byte_strides or buffer.real is not None:
+            return None
+        if not (
+            target.dtype is buffer.dtype and target.stride() == strides and target.is_contiguous()
+        ):
+            return None
+        dtype, _, _, record, start, _, fixes = source
+        start += offset * dtype.itemsize
+        run = Stored(dtype, shape, target.nbytes, record, start, None, fixes)
+        return Request(buffer.name, run, places.new_place(target.device)), target
+
     def copy_to(self, target: torch.Tensor) -> None:
-        found = self.request_for(target)
+        found = self._run_for(target) or self.request_for(target)
         if found:
             self.buffer.reader.fill(found[:1], found[1:])
         else:

@@ -55,7 +55,7 @@ def run_fast_path(func: Any, args: Any, kwargs: Any) -> Any:
     if found is None or (lazy.requires_grad and torch.is_grad_enabled()):
         return None
     if type(found) is list:
-        result = tuple(as_view(lazy, each, has_siblings=True) for each in found)
+        result: Any = tuple(as_view(lazy, each, has_siblings=True) for each in found)
     else:
         result = as_view(lazy, found) if found.buffer is view.buffer else type(lazy)(found)
     return inherit_requires_grad(result) if lazy.requires_grad else result

@@ -61,7 +61,7 @@ def _replace(lazies: Sequence[Wrapper], memory: torch.Tensor) -> None:
             real = counters[counter][:0].view(buffer.dtype).as_strided(*geometry).detach()
         old = _swap(lazy, real)
         if not old.is_leaf:
-            torch_private.swap_tensor_impl(lazy, _Continue.apply(old, [lazy]))
+            torch_private.swap_tensor_impl(lazy, _Continue.apply(old, [lazy]))  # type: ignore[no-untyped-call]
         elif old.requires_grad and base is None:  # a view takes that from its base
             trainable.append((lazy, old))
     for real, old in trainable:

@@ -100,7 +100,7 @@ def as_view(parent: Wrapper, view: View, has_siblings: bool = False) -> Any:
             creation = "MULTI_OUTPUT_NODE"
     if base is None:
         base, parent._has_views = parent, True
-    return type(parent)(view, _new(Lineage, (root, counter, base, creation)))
+    return Wrapper.__new__(type(parent), view, _new(Lineage, (root, counter, base, creation)))
 
 
 def inherit_requires_grad(values: Any) -> Any:

@@ -9,7 +9,7 @@ from lazyload.core.expression import Arithmetic, Cast, Expression, Joined, Quant
 from lazyload.core.limits import KIB, MIB
 from lazyload.core.manifest import Inflated, Stored
 from lazyload.planning.copies import Copy, copies_of
-from lazyload.planning.requests import Medium, Place, Request
+from lazyload.planning.requests import HOST, Medium, Place, Request
 
 # Shorter writes cost more than gathering a block on the host first.
 MIN_WRITE_BYTES = {Medium.GPU: 64, Medium.FILE: 64 * KIB}
@@ -58,7 +58,7 @@ def staging_order(requests: Sequence[Request]) -> list[int]:
     """The indexes of those to stage. A weight's results are staged together, codes first."""
     groups: dict[Expression | int, list[int]] = {}
     for index, (_, tensor, place) in enumerate(requests):
-        if not is_direct(tensor, place):
+        if not ((place is HOST and type(tensor) is Stored) or is_direct(tensor, place)):
             result = whole_result(tensor)
             groups[result.source if result else index] = [] if result else [index]
     if not groups:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import Any, Iterable, Sequence
+from operator import methodcaller
+from typing import Any, Callable, Iterable, Sequence
 
 import torch
 
@@ -13,7 +14,8 @@ from lazyload.runtime import torch_private
 # DeepSpeed's zero.Init and accelerate replace torch.empty with one that picks another dtype or
 # device, and the engine writes to the pointer as it is.
 _torch = torch_private.unpatched_functions
-empty_like = _torch.empty_like
+empty_like: Callable[..., torch.Tensor] = _torch.empty_like
+storage_of: Any = methodcaller("untyped_storage" if torch_private.VERSION >= (2, 0) else "storage")
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
@@ -24,7 +26,7 @@ def empty(
     strides: Sequence[int] | None = None,
 ) -> torch.Tensor:
     if strides is None:
-        tensor = _torch.empty(shape, dtype=dtype, device=device)
+        tensor: torch.Tensor = _torch.empty(shape, dtype=dtype, device=device)
     else:
         tensor = _torch.empty_strided(shape, strides, dtype=dtype, device=device)
     made = type(tensor), tensor.dtype, tensor.device.type, tensor.shape
@@ -48,7 +50,7 @@ def address_of(tensor: torch.Tensor) -> int:
 
 
 def element_bytes(dtype: torch.dtype) -> int:
-    return _torch.empty(0, dtype=dtype, device="cpu").element_size()
+    return int(_torch.empty(0, dtype=dtype, device="cpu").element_size())
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
@@ -63,10 +65,6 @@ def reach(tensor: torch.Tensor) -> int:
     return 1 + sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride()))
 
 
-def storage_of(tensor: torch.Tensor) -> Any:
-    return tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else tensor.storage()
-
-
 def storage_id(tensor: torch.Tensor) -> int:
     """The same for a tensor and its views. One without a storage has an id of its own."""
     if not is_wrapper(tensor):
@@ -76,11 +74,12 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 
 def is_backed(tensor: torch.Tensor) -> bool:
-    if not tensor.numel():
+    elements = tensor.numel() if tensor.is_contiguous() else reach(tensor)
+    if not elements:
         return True
     try:
         storage = storage_of(tensor)
-        needed_bytes = (tensor.storage_offset() + reach(tensor)) * tensor.element_size()
+        needed_bytes = (tensor.storage_offset() + elements) * tensor.element_size()
         return bool(storage.data_ptr() and storage.nbytes() >= needed_bytes)
     except RuntimeError:  # what torch.func wraps has no storage
         return False

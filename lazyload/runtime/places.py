@@ -18,9 +18,10 @@ def medium_of(device: torch.device) -> Medium:
 
 
 def new_place(device: torch.device, held_bytes: int = 0) -> Place:
-    if device == devices.CPU and not held_bytes:
+    medium = medium_of(device)
+    if medium is HOST.medium and not held_bytes:
         return HOST
-    return Place(medium_of(device), str(device), None, held_bytes)
+    return Place(medium, str(device), None, held_bytes)
 
 
 def place_of(tensor: torch.Tensor, held_bytes: int) -> Place:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from lazyload import _native
 
 _device = lru_cache(maxsize=None)(torch.device)
+_host_sink = lru_cache(maxsize=None)(lambda: native.host_sink(False))
 
 
 class TensorSink(Sink):
@@ -32,7 +33,7 @@ class TensorSink(Sink):
     def for_engine(self, device: str) -> _native.Sink:
         target = devices.cuda_target(_device(device))
         if target is None:
-            return native.host_sink(False)
+            return _host_sink()
         # A default stream's handle means another stream to the workers if it is the per-thread one,
         # or if the caller has its own context current, as with PyCUDA.
         devices.drain_stream(_device(device))

@@ -111,6 +111,8 @@ class _Search:
         return (found or Place()).under(wrapper)
 
     def _holds_optimizer(self, branch: Branch) -> bool:
+        if not (branch.depth or any("state." in key for key, _ in branch.items)):
+            return False
         if id(branch) not in self._holders:
             self._holders[id(branch)] = not is_module(branch.container) and any(
                 is_optimizer_key(key) or _is_optimizer(item) or self._holds_optimizer(item)
@@ -188,7 +190,7 @@ def _is_random_state(tensor: Any) -> bool:
 
 def _is_generators(branch: Branch) -> bool:
     """torch's random state, with those of numpy and the GPUs, which are vectors of integers."""
-    return any(_is_random_state(item) for _, item in branch.items) and all(
+    return all(
         len(getattr(leaf, "shape", None) or ()) == 1 and leaf.dtype.kind not in ("float", "raw")
         for leaf in _leaves(branch)
-    )
+    ) and any(_is_random_state(item) for _, item in branch.items)
