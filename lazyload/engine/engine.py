@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import re
+import threading
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -50,6 +52,7 @@ class Engine:
 
     def __init__(self, tensors: Named, options: ReadOptions, progress: Progress) -> None:
         self._named, self._progress = tensors, progress
+        self._in_use, self._is_cancelled = threading.RLock(), False
         expressions = [each.tensor for each in tensors]
         checks = plan_checks(expressions if options.verify else ())
         self._records, self.checked_bytes = checks.records, 0
@@ -97,11 +100,16 @@ class Engine:
 
     def rest(self) -> None:
         """Lets go of its files, its connections and its pinned memory, until the next run."""
-        failure = native.rest(self._native)
+        with self._in_use:  # a second Ctrl-C ends the wait for the thread that reads ahead
+            failure = native.rest(self._native)
         if failure:
             log.warning(
                 "The bounce buffers could not be pinned, so copies were slower: %s", failure
             )
+
+    def cancel(self) -> None:
+        """Stops another thread's read. The engine can then only be closed."""
+        self._is_cancelled = True
 
     def close(self) -> None:
         self.rest()
@@ -118,7 +126,8 @@ class Engine:
         if self._damaged:  # a record is summed only once
             records = (view.record for request in requests for view in views_of(request.tensor))
             self._raise_for([record for record in records if record in self._damaged])
-        self._raise_for(self._copy(requests, addresses, sink, finish))
+        if damage := self._copy(requests, addresses, sink, finish):
+            self._raise_for(damage)
 
     def quantize(self, requests: Sequence[Request], addresses: Sequence[int], sink: Sink) -> None:
         matrices = describe_matrices(requests, addresses, self._bases)
@@ -144,7 +153,7 @@ class Engine:
     def finish(self, records: Iterable[Record] | None = None) -> None:
         """Reads whatever the checksums of these records, or of all, still lack."""
         spans = self._checked_spans if records is None else self._spans(records)
-        self._raise_for(self._run(b"", spans, native.null_sink()))
+        self._raise_for(self._damage(self._read(native.run, b"", spans, native.null_sink())))
 
     def idle(self) -> None:
         """For a wait outside the engine, so that another rank's failure is still heard."""
@@ -156,7 +165,9 @@ class Engine:
         damage = []
         try:
             for batch, is_last in describe_copies(requests, addresses, self._bases):
-                damage += self._run(batch, self._checked_spans if finish and is_last else b"", sink)
+                spans = self._checked_spans if finish and is_last else b""
+                if checksums := self._read(native.run, batch, spans, sink):
+                    damage += self._damage(checksums)
         except native.ValueFault as fault:
             name, tensor, _ = requests[fault.args[1]]
             raise overflow(name, tensor.dtype.name) from None
@@ -169,24 +180,22 @@ class Engine:
             words += (start, start + nbytes)
         return pack(words)
 
-    def _run(self, copies: bytes, spans_to_finish: bytes, sink: Sink) -> list[Record]:
-        return self._damage(self._read(native.run, copies, spans_to_finish, sink))
-
     @with_collector
     def _read(self, call: Callable[..., bytes], *arguments: object) -> bytes:
         try:  # `file_errors` would add a tenth to a small copy's time
-            return call(self._native, *arguments, self._tick)
+            with self._in_use:
+                return call(self._native, *arguments, self._tick)
         except native.FileError as error:
             raise _file_error(error) from None
 
     def _damage(self, checksums: bytes) -> list[Record]:
-        if not checksums:
-            return []
         summed = [(self._records[index], crc) for index, crc in pairs(checksums)]
         self.checked_bytes += sum([record.nbytes for record, _ in summed])
         return [record for record, crc in summed if record.crc != crc]
 
     def _tick(self, moved_bytes: int, advanced: int) -> bool:
+        if self._is_cancelled:
+            raise CancelledError
         if moved_bytes or advanced:
             self._progress.advance(moved_bytes)
         else:

@@ -18,7 +18,8 @@ SURROUNDINGS = """
     import sys, traceback
     print(sys.argv, sys.path, sys.flags, sys.warnoptions, sys.stdout.write_through)
     print(__name__, __file__, __package__, __spec__ and __spec__.name, type(__loader__))
-    print(sorted(globals()), sys.modules["__main__"].__dict__ is globals(), traceback.format_stack())
+    print(sorted(globals()), sys.modules["__main__"].__dict__ is globals())
+    print(traceback.format_stack())
 """
 
 
@@ -144,6 +145,10 @@ def test_the_flags_and_the_summary(write):
     assert "CRC" in cli("run", script, check=False).stderr
     flags = ["--no-verify", "--io", "pread", "--buffer-size", "1 MiB"]
     assert cli("run", *flags, script).stderr == "lazyload: 4.2 MiB streamed, 1.0 MiB not streamed\n"
+
+
+def test_it_needs_no_temporary_folder(write):
+    assert re.fullmatch(SUMMARY, cli("run", write(""), TMPDIR="/absent").stderr)
 
 
 CHILDREN = """

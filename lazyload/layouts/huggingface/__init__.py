@@ -9,6 +9,9 @@ from lazyload.core.text import listing, name_tensors
 from lazyload.errors import CheckpointError
 from lazyload.formats.payload import Shard, choose, select
 from lazyload.formats.side_files import decode_text, read_json
+from lazyload.formats.tensor_file import TensorFile
+from lazyload.formats.tree.flatten import Flattener
+from lazyload.formats.tree.search import top_wrapper
 from lazyload.layouts.base import Layout, Query, unite
 from lazyload.layouts.converted import Converted
 from lazyload.layouts.corrections import HF_CONFIG, NAMED_WEIGHTS
@@ -42,7 +45,7 @@ def detect(folder: Folder, query: Query, plain_only: bool = False) -> Layout | N
     if is_safe_name(named, nested=True) and folder.has(named):
         if named.endswith(".json"):
             return open_index(folder, named, query)
-        return _open(folder, FileSet([named]), query)
+        return open_set(folder, FileSet([named]), query)
     layout = _open_usual(folder, query, plain_only=True)
     if layout and layout.conversion:  # an earlier `convert` copied the config as it was
         return layout
@@ -53,7 +56,7 @@ def detect(folder: Folder, query: Query, plain_only: bool = False) -> Layout | N
 
 
 def open_index(folder: Folder, index: str, query: Query) -> Layout:
-    return _open(folder, files.complete(folder, files.read_index(folder, index)), query)
+    return open_set(folder, files.complete(folder, files.read_index(folder, index)), query)
 
 
 def _is_dispensable(folder: Folder) -> bool:
@@ -69,14 +72,14 @@ def _open_usual(folder: Folder, query: Query, plain_only: bool) -> Layout | None
     chosen = files.plain_set(folder) if plain_only else files.choose_set(folder, query.variant)
     if chosen is None:
         return None
-    layout = _open(folder, chosen, query)
+    layout = open_set(folder, chosen, query)
     others = [] if plain_only or query.variant else files.other_weights(folder)
     if others:
         layout.notes.append(f"took {chosen.label}. For {listing(others)}, pass that file's path")
     return layout
 
 
-def _open(folder: Folder, chosen: FileSet, query: Query) -> Layout:
+def open_set(folder: Folder, chosen: FileSet, query: Query) -> Layout:
     layout: Layout = HuggingFace(folder, query, chosen)
     stamp = layout.probe.files[0].stamp
     if stamp:
@@ -95,7 +98,7 @@ class HuggingFace(Layout):
     def read_shard(self, index: int) -> Shard:
         shards = []
         for name, file in zip(self._names, self.query.open_all(self.folder, self._names)):
-            shard = select(file, "" if self._weight_map else None)
+            shard = select(file, self._key_in(file))
             own = {k: v for k, v in shard.tensors.items() if self._weight_map.get(k, name) == name}
             shards.append(replace(shard, tensors=own))
         whole = unite(self.name, shards)
@@ -106,6 +109,14 @@ class HuggingFace(Layout):
                 "where the index puts it. Download the index and that file again."
             )
         return choose(self.name, whole, self.query.key)
+
+    def _key_in(self, file: TensorFile) -> str | None:
+        """The caller's key applies to the names, once the files are united."""
+        if self._weight_map or self.query.key == "":
+            return ""
+        if self.query.key is None and not self.query.may_be_empty:
+            return None
+        return top_wrapper(Flattener(file.source.name).branch(file.payload))
 
     def rule_table(self) -> RuleTable:
         return splits.rules(self)
