@@ -9,7 +9,6 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lazyload.core.text import log, name_tensors
-from lazyload.lazy.owners import every_owner
 from lazyload.model.tensors import ModelTensor
 from lazyload.runtime import memory, torch_private
 from lazyload.runtime.dtensor import is_dtensor
@@ -86,6 +85,8 @@ def _is_padded_tie(entry: ModelTensor) -> bool:
 
 def _optimized() -> set[int]:
     """The ids of the parameters that this process's optimizers have."""
+    from lazyload.lazy.owners import every_owner  # most loads need nothing of that package
+
     optimizers = (each for each in every_owner() if isinstance(each, torch.optim.Optimizer))
     groups = (group for each in optimizers for group in vars(each).get("param_groups", ()))
     return {id(parameter) for group in groups for parameter in group["params"]}
