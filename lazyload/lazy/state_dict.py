@@ -21,7 +21,7 @@ from lazyload.lazy.wrapper import live_tensors
 from lazyload.planning.requests import Plan
 from lazyload.planning.specs import TensorSpec, TensorSpecs, distinct
 from lazyload.resources.fit import check_fit
-from lazyload.runtime import devices
+from lazyload.runtime import devices, torch_private
 from lazyload.runtime.dtensor import local_tensor
 
 
@@ -58,10 +58,13 @@ class LazyStateDict(Dict[str, torch.Tensor]):
         own = Counter(map(id, self.values()))
         tensors = [object(), *live_tensors(self._reader)]
         unused, *counts = map(sys.getrefcount, tensors)
-        return any(
-            count - unused > own[id(lazy)] or not own[id(lazy)]
-            for count, lazy in zip(counts, tensors[1:])
-        )
+        with torch_private.no_subclass_functions():
+            return any(
+                count - unused > own[id(lazy)]
+                or not own[id(lazy)]
+                or torch_private.use_count(lazy) > 1  # torch refers to it, as to a gradient
+                for count, lazy in zip(counts, tensors[1:])
+            )
 
     def _register(self, module: torch.nn.Module, name: str, tensor: Any) -> None:
         lazy = local_tensor(tensor)

@@ -49,6 +49,7 @@ _GLOBALS = {
     "tree_map_only": "torch.utils._pytree:tree_map_only",
     "unpatched_functions": "torch:_C._VariableFunctions",
     "unsafe_view": "torch:ops.aten._unsafe_view.default",
+    "use_count": "torch:Tensor._use_count",
     "zip_loader": "torch.serialization:_load",
 }
 

@@ -248,3 +248,12 @@ def test_what_a_module_keeps_in_a_record_survives_a_save_over_the_file(tmp_path)
         module.d = type("List", (list,), {})([state["d"]])
     torch.save([module.a.value, module.b.value, module.c["value"], module.d[0]], path)
     assert all(map(torch.equal, torch.load(path), saved.values()))
+
+
+def test_a_gradient_is_read_though_nothing_else_was_kept(tmp_path):
+    layer, saved = torch.nn.Linear(3, 3), torch.randn(3)
+    torch.save({"gradient": saved}, tmp_path / "a.pt")
+    with lazyload.lazy_state_dict(tmp_path / "a.pt") as state:
+        layer.bias.grad = state["gradient"]
+    assert type(layer.bias.grad) is torch.Tensor
+    assert torch.equal(layer.bias.grad, saved)
