@@ -6,8 +6,10 @@ import importlib
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import ModuleType
-from typing import TYPE_CHECKING, Iterator
+from typing import TYPE_CHECKING, Callable, Iterator
 
+from lazyload.core.text import log
+from lazyload.errors import UsageError
 from lazyload.patching.imports import after_import
 
 if TYPE_CHECKING:
@@ -24,8 +26,19 @@ def patched(options: Options) -> Iterator[None]:
             "transformers.modeling_utils": _patch_framework,
             "diffusers.models.modeling_utils": _patch_framework,
         }
-        with after_import({n: partial(enter, options, stack) for n, enter in libraries.items()}):
+        actions = {name: partial(_try, enter, options, stack) for name, enter in libraries.items()}
+        with after_import(actions):
             yield
+
+
+def _try(
+    enter: Callable[..., None], options: Options, stack: ExitStack, module: ModuleType
+) -> None:
+    """The program's import must not fail for a version that lazyload does not know."""
+    try:
+        enter(options, stack, module)
+    except UsageError as error:
+        log.warning("%s Until then, %s is left as it is.", error, module.__name__)
 
 
 def _patch_torch(options: Options, stack: ExitStack, _: ModuleType) -> None:
@@ -46,17 +59,12 @@ def _patch_safetensors(options: Options, stack: ExitStack, module: ModuleType) -
 def _patch_framework(options: Options, stack: ExitStack, module: ModuleType) -> None:
     from lazyload import lazy
     from lazyload.api.arguments import parse_reading
-    from lazyload.core.text import log
-    from lazyload.errors import UsageError
     from lazyload.integrations.weights import Weights
 
     name = module.__name__.partition(".")[0]
     if not lazy.is_supported():
         log.info("%s", lazy.unsupported(f"Streaming in {name}' from_pretrained"))
         return
-    try:
-        integration = importlib.import_module(f"lazyload.integrations.{name}")
-        weights = Weights(parse_reading(options), options.get("progress"))
-        stack.enter_context(integration.streaming(weights))
-    except UsageError as error:  # the program's import must not fail for our sake
-        log.warning("%s Until then, its from_pretrained is left as it is.", error)
+    integration = importlib.import_module(f"lazyload.integrations.{name}")
+    weights = Weights(parse_reading(options), options.get("progress"))
+    stack.enter_context(integration.streaming(weights))

@@ -29,7 +29,7 @@ def streaming_torch(options: Options) -> Iterator[None]:
     import torch
 
     with ExitStack() as stack:
-        load = partial(_torch_load, options, _keeper(stack))
+        load = partial(_torch_load, options, _owner_hooks(stack))
         for module in (torch, torch.serialization):
             stack.enter_context(patch_of(module, "load").applied_everywhere(load))
         torch.load.__module__ = "torch"  # where pickle must find it, for `pool.map(torch.load, …)`
@@ -44,12 +44,12 @@ def streaming_safetensors(options: Options, module: ModuleType) -> Iterator[None
         # Imported inside the block, it has taken the stand-in, which would outlive the block.
         if module is not package and module.safe_open is package.safe_open:
             vars(module)["safe_open"] = getattr(module.safe_open, "__wrapped__", module.safe_open)
-        open_file = partial(_safe_open, options, _keeper(stack))
+        open_file = partial(_safe_open, options, _owner_hooks(stack))
         stack.enter_context(patch_of(module, "safe_open").applied_everywhere(open_file))
         yield
 
 
-def _keeper(stack: ExitStack) -> Callable[[], None]:
+def _owner_hooks(stack: ExitStack) -> Callable[[], None]:
     """Scripts that stream nothing pay nothing for the hooks that lazy tensors need."""
 
     @lru_cache(None)
@@ -65,7 +65,7 @@ def _keeper(stack: ExitStack) -> Callable[[], None]:
 
 
 def _torch_load(
-    options: Options, start_keeping: Callable[[], None], load: Any, /, *args: Any, **kwargs: Any
+    options: Options, start_hooks: Callable[[], None], load: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     file = args[0] if args else kwargs.get("f")
     path, nbytes = regular_file(file)
@@ -82,7 +82,7 @@ def _torch_load(
         except (CheckpointError, OSError) as error:
             obstacle = str(error)
         else:
-            start_keeping()
+            start_hooks()
             rest = {name: value for name, value in kwargs.items() if name != "f"}
             return opened.load(lambda given: load(given, *args[1:], **rest), file)
     result = load(*args, **kwargs)
@@ -92,7 +92,7 @@ def _torch_load(
 
 def _safe_open(
     options: Options,
-    start_keeping: Callable[[], None],
+    start_hooks: Callable[[], None],
     safe_open: Any,
     /,
     *args: Any,
@@ -112,7 +112,7 @@ def _safe_open(
         except (CheckpointError, OSError) as error:
             obstacle = str(error)
         else:
-            start_keeping()
+            start_hooks()
             return opened
     result = safe_open(*args, **kwargs)
     _note_original("safetensors", file, nbytes, obstacle)
@@ -128,9 +128,8 @@ def regular_file(file: Any) -> tuple[str | None, int]:
             file = f"/proc/self/fd/{file.fileno()}"
         if isinstance(file, (str, os.PathLike)):
             status = os.stat(file)
-            return (
-                (os.fsdecode(file), status.st_size) if stat.S_ISREG(status.st_mode) else (None, 0)
-            )
+            if stat.S_ISREG(status.st_mode):
+                return os.fsdecode(file), status.st_size
         if type(file) is io.BytesIO:
             return None, len(file.getvalue())  # which shares the memory, as getbuffer does not
     except (OSError, ValueError):  # the original function says what is wrong
@@ -140,8 +139,9 @@ def regular_file(file: Any) -> tuple[str | None, int]:
 
 def name_of(file: Any) -> str:
     name = file if isinstance(file, (str, os.PathLike)) else getattr(file, "name", None)
-    is_path = isinstance(name, (str, bytes, os.PathLike))
-    return os.path.abspath(os.fsdecode(name)) if is_path else f"a {type(file).__name__}"  # type: ignore[arg-type]
+    if isinstance(name, (str, bytes, os.PathLike)):
+        return os.path.abspath(os.fsdecode(name))
+    return f"a {type(file).__name__}"
 
 
 def _obstacle(path: str | None, nbytes: int) -> str | None:

@@ -17,7 +17,7 @@ from functools import lru_cache
 from typing import Any, ContextManager, Iterator
 
 from lazyload.core.limits import MIN_STREAMED_BYTES
-from lazyload.errors import CheckpointError
+from lazyload.errors import CheckpointError, UsageError
 from lazyload.integrations.patches import patch_of
 
 OWN_FILES = "/proc/self/fd"
@@ -45,6 +45,10 @@ def guarding_torch() -> Iterator[None]:
 
 def guarding_safetensors() -> ContextManager[None]:
     module = importlib.import_module("safetensors.torch")
+    if not hasattr(module, "serialize_file"):
+        raise UsageError(
+            "This safetensors saves in a way that lazyload does not know. Upgrade lazyload."
+        )
     return patch_of(module, "serialize_file").applied_everywhere(_serialize_file)
 
 

@@ -56,9 +56,8 @@ class TorchFile:
             self._saved: dict[str, SavedStorage] = {}  # by names that mean something to the user
             for key, saved in storages.items():
                 is_new = saved.name and saved.name not in self._saved
-                self._saved[saved.name if is_new else f"{saved.name} (storage {key})".strip()] = (
-                    saved
-                )
+                name = saved.name if is_new else f"{saved.name} (storage {key})".strip()
+                self._saved[name] = saved
             self._names = dict(zip(storages, self._saved))
             stored = {name: saved.as_tensor() for name, saved in self._saved.items()}
             self._tensors = Tensors(stored, options, is_open_ended)
@@ -203,8 +202,8 @@ class TorchFile:
         totals.add(sum(sizes.values()) - read_bytes, read_bytes)
         if read_bytes:
             log.info(
-                "%s: read %s at once, which objects are built of, or which can't wait or be "
-                "mapped: %s",
+                "%s: %s were read at once, being small, or not plain tensors in plain containers, "
+                "or not mappable: %s",
                 printable(self._source.name),
                 size(read_bytes),
                 name_tensors(self._read),

@@ -26,6 +26,7 @@ SURROUNDINGS = """
 @pytest.fixture
 def write(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONWARNINGS", "ignore::FutureWarning")  # torch 2.4's, at each load
 
     def write(text, name="script.py"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
