@@ -22,15 +22,15 @@ from lazyload.integrations.patches import patch_of
 
 OWN_FILES = "/proc/self/fd"
 
-# By device, inode and size, since inodes are reused. A file stays here after its tensors are gone:
-# the job's other ranks may still refer to it.
-_protected: set[tuple[int, int, int]] = set()
+# Modification times, by device and inode. A file stays here after its tensors are gone, since the
+# job's other ranks may still refer to it.
+_protected: dict[tuple[int, int], int] = {}
 _guards = ExitStack()  # never left, as tensors outlive any block
 
 
 def protect(status: os.stat_result) -> None:
     _guard_for_good()
-    _protected.add((status.st_dev, status.st_ino, status.st_size))
+    _protected[status.st_dev, status.st_ino] = status.st_mtime_ns
 
 
 @contextmanager
@@ -162,4 +162,8 @@ def _writable_file(file: Any) -> os.stat_result | None:
 
 
 def _is_protected(status: os.stat_result) -> bool:
-    return (status.st_dev, status.st_ino, status.st_size) in _protected
+    """With another time, it is a new file on a reused inode, unless we still hold it open."""
+    mtime_ns = _protected.get((status.st_dev, status.st_ino))
+    if mtime_ns is None:
+        return False
+    return mtime_ns == status.st_mtime_ns or open_modes(status) == {os.O_RDONLY}

@@ -129,6 +129,8 @@ def test_a_file_that_is_open_for_writing_is_read_at_once(tmp_path):
 
 
 def test_a_file_that_the_program_has_open_is_still_written_in_place(tmp_path):
+    lazyload.load(save(ballast(), tmp_path / "model.pt"))
+    (tmp_path / "model.pt").unlink()  # the next file may get its inode
     with open(tmp_path / "model.pt", "w+b") as file, lazyload.patch():
         for seed in range(2):
             torch.save(ballast(seed), file.name)
