@@ -11,6 +11,7 @@ from lazyload.core.text import listing
 from lazyload.core.training_state import is_training_key
 from lazyload.errors import CheckpointError, NoWeights, RemoteError
 from lazyload.layouts.base import CONFIG_FILES, Layout, Query
+from lazyload.layouts.converted import WORK_FOLDER
 from lazyload.storage.base import Folder
 
 STEP = r"checkpoint[-_](\d{1,18})"  # of transformers' Trainer, and of accelerate
@@ -38,9 +39,9 @@ def others(folder: Folder) -> list[Folder]:
 def open_subfolder(folder: Folder, query: Query, open_folder: Open) -> Layout | None:
     """The latest step, or the only other subfolder with weights."""
     saved = steps(folder)
-    rivals = [
-        inner for inner in others(folder) if holds_weights(partial(open_folder, inner), query)
-    ]
+    # A conversion into a subfolder must find its source again when it resumes.
+    finished = (inner for inner in others(folder) if not inner.has(WORK_FOLDER))
+    rivals = [inner for inner in finished if holds_weights(partial(open_folder, inner), query)]
     found = [*rivals, *saved[-1:]]
     if len(found) > 1:
         raise CheckpointError(

@@ -75,6 +75,7 @@ def test_the_latest_step_of_a_trainer(tmp_path, caplog):
     steps = {n: write(tmp_path / f"checkpoint-{n}/model.safetensors", weights()) for n in (90, 100)}
     write(tmp_path / "tmp-checkpoint-110/model.safetensors", weights())
     (tmp_path / "runs").mkdir()
+    (tmp_path / "converted" / ".lazyload-unfinished").mkdir(parents=True)
     assert_same(load(tmp_path), steps[100])
     assert "took checkpoint-100" in caplog.text
     write_state(tmp_path / "checkpoint-120")
@@ -325,6 +326,20 @@ def test_a_universal_checkpoint(tmp_path, stage):
     shutil.move(step / "zero/a.weight", step / "zero/other")
     with refused("missing zero/a.weight/fp32.pt"):
         load(source)
+
+
+def test_a_universal_checkpoints_frozen_slice_is_not_the_whole(tmp_path):
+    module = weights()
+    for name, tensor in module.items():
+        save({"param": torch.cat([tensor, tensor]).float()}, tmp_path / "zero" / name / "fp32.pt")
+    shapes = {name: tensor.shape for name, tensor in module.items()}
+    model = {"module": module, "mp_world_size": 2, "param_shapes": [shapes]}
+    save(model, tmp_path / "mp_rank_00_model_states.pt")
+    assert load(tmp_path)["a.weight"].shape == (8, 2)
+    del shapes["b.weight"]
+    save(model, tmp_path / "mp_rank_00_model_states.pt")
+    with refused("b.weight", "nothing records how they join"):
+        load(tmp_path)
 
 
 @pytest.mark.skipif(not hasattr(torch, "float8_e4m3fn"), reason="this torch has no float8")
