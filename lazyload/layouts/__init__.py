@@ -20,16 +20,13 @@ from lazyload.layouts import (
     huggingface,
     llama,
     megatron,
-    nemo,
-    pipeline,
     rank_files,
     subfolders,
-    torch_dist,
-    universal,
-    zero3,
 )
 from lazyload.layouts.base import Layout, Query
+from lazyload.layouts.deepspeed import pipeline, universal, zero3
 from lazyload.layouts.huggingface import diffusers, files
+from lazyload.layouts.megatron import nemo, torch_dist
 from lazyload.layouts.single import SingleFile
 from lazyload.storage.base import Folder
 from lazyload.storage.locate import enclosed, folder_around, locate

@@ -9,7 +9,8 @@ from typing import Iterable
 
 from lazyload.core.training_state import is_training_file, mentions_training_state
 from lazyload.formats import torch_zip
-from lazyload.layouts import dcp, deepspeed, universal, zero3
+from lazyload.layouts import dcp, deepspeed
+from lazyload.layouts.deepspeed import universal, zero3
 from lazyload.layouts.huggingface.files import TRAINING_ARGS, WEIGHTS_FILE
 from lazyload.storage.base import Folder
 from lazyload.storage.reader import Reader

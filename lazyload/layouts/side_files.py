@@ -13,22 +13,12 @@ from lazyload.core.text import size
 from lazyload.core.training_state import is_optimizer_key, is_training_file
 from lazyload.errors import CheckpointError
 from lazyload.formats.side_files import read_json
-from lazyload.layouts import (
-    converted,
-    dcp,
-    dcp_safetensors,
-    deepspeed,
-    fsdp,
-    megatron,
-    nemo,
-    pipeline,
-    torch_dist,
-    universal,
-    zero3,
-)
+from lazyload.layouts import converted, dcp, dcp_safetensors, deepspeed, fsdp, megatron
 from lazyload.layouts.base import CONFIG_FILES
 from lazyload.layouts.corrections import HF_CONFIG
+from lazyload.layouts.deepspeed import pipeline, universal, zero3
 from lazyload.layouts.huggingface.files import ADAPTER, INDEX_FILE, SET_FILE, TRAINING_ARGS
+from lazyload.layouts.megatron import nemo, torch_dist
 from lazyload.storage.base import Folder, Storage
 from lazyload.storage.local import LOCAL
 from lazyload.storage.names import is_safe_name

@@ -12,8 +12,9 @@ from lazyload.errors import CheckpointError
 from lazyload.formats.payload import Shard, choose, select
 from lazyload.formats.tensor_file import TensorFile
 from lazyload.formats.tree import as_mapping
-from lazyload.layouts import deepspeed, zero3
+from lazyload.layouts import deepspeed
 from lazyload.layouts.base import Layout, Query, positive
+from lazyload.layouts.deepspeed import zero3
 from lazyload.storage.base import Folder
 
 TRACKER, PARAMETERS, WEIGHT = "latest_universal", "zero", "fp32.pt"

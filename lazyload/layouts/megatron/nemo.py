@@ -8,9 +8,10 @@ from lazyload.errors import CheckpointError
 from lazyload.formats.opaque import attributes
 from lazyload.formats.side_files import read_yaml
 from lazyload.formats.tensor_file import TensorFile
-from lazyload.layouts import megatron, torch_dist
+from lazyload.layouts import megatron
 from lazyload.layouts.base import Layout, Query
 from lazyload.layouts.corrections import NEMO_CONFIG
+from lazyload.layouts.megatron import torch_dist
 from lazyload.layouts.single import SingleFile
 from lazyload.rules import Replicate, RuleTable
 from lazyload.storage.base import Folder

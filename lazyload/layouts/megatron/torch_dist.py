@@ -17,7 +17,7 @@ from lazyload.formats.side_files import read_json, read_yaml
 from lazyload.formats.tree import as_mapping
 from lazyload.layouts import dcp, megatron
 from lazyload.layouts.base import Layout, Query, positive
-from lazyload.layouts.fused import join_parts
+from lazyload.layouts.megatron.fused import join_parts
 from lazyload.rules import Replicate, Rule, RuleTable
 from lazyload.storage.base import Folder
 
