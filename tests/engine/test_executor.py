@@ -1,6 +1,9 @@
 """Any box or view of any expression, to any sink, against the same steps in eager torch."""
 
 import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -21,7 +24,7 @@ from lazyload.engine.engine import ReadOptions
 from lazyload.engine.executor import Executor
 from lazyload.engine.progress import Progress
 from lazyload.engine.sink import FileSink
-from lazyload.planning.requests import Medium, Place, Request
+from lazyload.planning.requests import HOST, Medium, Place, Request
 from lazyload.quantization import SCHEMES
 from lazyload.runtime import places
 from lazyload.runtime.calculate import calculate
@@ -63,13 +66,19 @@ def draw_floats(data, stored, depth=3):
     return joined, torch.cat([values[first], others[rest]], axis)
 
 
-def draw_quantized(data, stored):
-    bits, name = data.draw(st.sampled_from([4, 8])), "a.dense.weight"
+def quantized_results(stored, bits):
+    """The codes, and then the scales, each with its values."""
+    name = "a.dense.weight"
     halves = [cast(stored[leaf], DTYPES["float16"]) for leaf in ("plain", "transposed")]
     results = SCHEMES[f"int{bits}"].apply(name, concatenate(halves, 1))
     weight = torch.cat([LEAVES["plain"], LEAVES["transposed"].half()], 1)
-    chosen = data.draw(st.sampled_from(list(results)))
-    return results[chosen], glm_quantized({name: weight}, bits)[chosen]
+    expected = glm_quantized({name: weight}, bits)
+    return [(tensor, expected[result]) for result, tensor in results.items()]
+
+
+def draw_quantized(data, stored):
+    results = quantized_results(stored, data.draw(st.sampled_from([4, 8])))
+    return results[data.draw(st.integers(0, 1))]
 
 
 def draw_part(data, tensor, values):
@@ -85,7 +94,7 @@ def draw_part(data, tensor, values):
     return tensor, values
 
 
-def run(request, sink):
+def run(request, sink, calculate=calculate):
     with Executor([request], ReadOptions(), Progress(), calculate) as executor:
         executor.run([request], sink)
 
@@ -109,3 +118,78 @@ def test_every_sink_gets_what_torch_computes(stored, data, block_bytes):
         run(Request("a", tensor, Place(Medium.FILE)), sink)
         sink.finish()
         assert path.read_bytes()[8:] == raw_bytes(expected)
+
+
+class SlowSink(TensorSink):
+    """Takes a block only after the next has been read."""
+
+    def put(self, index, blocks):
+        super().put(index, (time.sleep(0.01) or block for block in blocks))
+
+
+def test_reading_ahead_in_a_row_wider_than_a_block_spares_the_block_in_use(stored, monkeypatch):
+    (codes, expected), _ = quantized_results(stored, 8)
+    monkeypatch.setattr(staging, "BLOCK_BYTES", 5)
+    target = torch.zeros_like(expected)
+    run(Request("a", codes, Place(Medium.OPAQUE, "cpu")), SlowSink([target]))
+    assert_same({"a": target}, {"a": expected})
+
+
+def test_a_few_columns_of_codes_are_staged_in_bounded_blocks(stored, monkeypatch):
+    (codes, expected), _ = quantized_results(stored, 8)
+    monkeypatch.setattr(staging, "BLOCK_BYTES", 40)
+    sizes = []
+
+    def measure(name, block, operands):
+        (operand,) = operands
+        sizes.append(operand.tensor.nbytes)
+        calculate(name, block, iter([operand]))
+
+    box, target = (slice(0, 4), slice(3, 4)), torch.zeros(4, 1, dtype=torch.int8)
+    run(Request("a", crop(codes, box), places.memory_of(target)), TensorSink([target]), measure)
+    assert_same({"a": target}, {"a": expected[box]})
+    assert max(sizes) <= 40 < codes.nbytes
+
+
+def test_resting_waits_for_the_read_of_another_thread(stored):
+    is_reading, reports = threading.Event(), []
+
+    class Slow(Progress):
+        def advance(self, nbytes):
+            is_reading.set()
+            time.sleep(0.1)
+            reports.append(nbytes)
+
+    requests, target = [Request("a", stored["plain"], HOST)], torch.zeros_like(LEAVES["plain"])
+    executor = Executor(requests, ReadOptions(), Slow(), calculate)
+    with executor, ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(executor.run, requests, TensorSink([target]))
+        assert is_reading.wait(60)
+        executor.rest()
+        assert reports
+        reading.result()
+    assert_same({"a": target}, {"a": LEAVES["plain"]})
+
+
+@pytest.mark.parametrize("block_bytes", [24, 1 << 22])
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("medium", [Medium.HOST, Medium.OPAQUE])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_weight_is_read_once_for_its_codes_and_scales(
+    stored, monkeypatch, block_bytes, bits, medium, dtype
+):
+    (codes, expected_codes), (scales, expected_scales) = quantized_results(stored, bits)
+    monkeypatch.setattr(staging, "BLOCK_BYTES", block_bytes)
+    tensors = {"scales": cast(scales, DTYPES[dtype]), "other": stored["plain"], "codes": codes}
+    expected = {
+        "scales": expected_scales.to(getattr(torch, dtype)),
+        "other": LEAVES["plain"],
+        "codes": expected_codes,
+    }
+    requests = [Request(name, tensor, Place(medium, "cpu")) for name, tensor in tensors.items()]
+    targets, progress, reports = [torch.zeros_like(t) for t in expected.values()], Progress(), []
+    progress.advance = reports.append
+    with Executor(requests, ReadOptions(), progress, calculate) as executor:
+        executor.run(requests, TensorSink(targets))
+    assert_same(dict(zip(tensors, targets)), expected)
+    assert sum(reports) == 2 * stored["plain"].nbytes + stored["transposed"].nbytes
