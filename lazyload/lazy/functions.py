@@ -105,6 +105,7 @@ def _to_materialize(func: Any, name: str, types: Any, args: Any, kwargs: Any) ->
         or name in _NEED_REAL
         or (name == "module_load" and kwargs.get("assign"))  # the result is swapped into a module
         or (name in _COMPLEX_VIEWS and any(lazy.is_complex() for lazy in lazies))
+        or (not is_write and any(map(_is_autocast, lazies)))
         or (len(types) > 1 and not is_write)  # another subclass must see the call too
         or (getattr(func, "__module__", None) or "").startswith("torch.distributed")
     ):
@@ -113,6 +114,11 @@ def _to_materialize(func: Any, name: str, types: Any, args: Any, kwargs: Any) ->
     if is_write or kwargs.get("inplace"):
         written.append(args[0] if args else kwargs)
     return lazies_among(written) + [lazy for lazy in lazies if lazy._view.buffer.real is not None]
+
+
+def _is_autocast(lazy: Wrapper) -> bool:
+    """autocast would pass over it, as over any meta tensor."""
+    return torch.is_autocast_enabled(lazy._view.buffer.device.type)
 
 
 def _is_view_or_base(lazy: Wrapper) -> bool:

@@ -1,0 +1,28 @@
+"""What scripts do with loaded tensors where torch would treat a subclass differently."""
+
+import pytest
+import torch
+from payloads import ballast
+from support import save
+
+import lazyload
+
+
+@pytest.fixture
+def both(tmp_path):
+    """What torch.load returns by itself, and under `patch`."""
+    state = {"ballast": ballast(), "matrix": torch.randn(32, 32), "labels": torch.arange(512)}
+    path = save(state, tmp_path / "model.pt")
+    plain = torch.load(path)
+    with lazyload.patch():
+        yield plain, torch.load(path)
+
+
+def assert_equal(expected, got):
+    assert got.dtype == expected.dtype
+    assert torch.equal(got, expected)
+
+
+def test_autocast_applies_among_loaded_tensors(both):
+    with torch.autocast("cpu"):
+        assert_equal(*(state["matrix"] @ state["matrix"].t() for state in both))
