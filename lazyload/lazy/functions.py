@@ -42,6 +42,8 @@ _NEED_REAL = _names(
     "const_data_ptr data_ptr is_set_to is_shared map_ map2_ numpy register_hook "
     "register_post_accumulate_grad_hook retain_grad set_ storage untyped_storage view_as_complex"
 )
+# These write to their running statistics, and their schemas don't say so.
+_NORMS = _names("batch_norm batch_norm_update_stats instance_norm native_batch_norm")
 _WRITE = _names(
     "__setitem__ __iadd__ __iand__ __idiv__ __ifloordiv__ __ilshift__ __imod__ __imul__ __ior__ "
     "__ipow__ __irshift__ __isub__ __itruediv__ __ixor__"
@@ -103,6 +105,8 @@ def _to_materialize(func: Any, name: str, types: Any, args: Any, kwargs: Any) ->
     if (
         is_recorded
         or name in _NEED_REAL
+        or name in _NORMS
+        or name.startswith("linalg_")  # some take another algorithm for any subclass
         or (name == "module_load" and kwargs.get("assign"))  # the result is swapped into a module
         or (name in _COMPLEX_VIEWS and any(lazy.is_complex() for lazy in lazies))
         or (not is_write and any(map(_is_autocast, lazies)))

@@ -26,3 +26,16 @@ def assert_equal(expected, got):
 def test_autocast_applies_among_loaded_tensors(both):
     with torch.autocast("cpu"):
         assert_equal(*(state["matrix"] @ state["matrix"].t() for state in both))
+
+
+@pytest.mark.parametrize("name", ["svdvals", "eigvalsh", "cond"])
+def test_linear_algebra_rounds_as_it_would(both, name):
+    assert_equal(*(getattr(torch.linalg, name)(state["matrix"]) for state in both))
+
+
+def test_batch_norm_updates_loaded_statistics(both):
+    batch = torch.randn(4, 32)
+    for state in both:
+        mean, variance = state["matrix"][:2]
+        torch.batch_norm(batch, None, None, mean, variance, True, 0.1, 1e-5, False)
+    assert_equal(*(state["matrix"] for state in both))
