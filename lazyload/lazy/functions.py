@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from lazyload.lazy import lock
+from lazyload.lazy.buffer import make_real
 from lazyload.lazy.copying import copy_at_once
 from lazyload.lazy.fast_paths import run_fast_path
 from lazyload.lazy.materialize import materialize_exactly
@@ -36,6 +37,8 @@ _COMMONEST = frozenset(  # of those; naming them would double their cost
 _VIEW_PROPERTIES = _names("T mT H mH real imag")
 _COMPLEX_VIEWS = _names("view_as_real conj adjoint H mH real imag")
 _UNDISPATCHED = _names("new new_tensor tolist __format__")
+# `torch.tensor([lazy, ...])` asks for these with the dispatcher's Python key turned off.
+_NUMBERS = _names("__bool__ __complex__ __float__ __index__ __int__")
 # These take the memory, copy the object, or leave something with autograd.
 _NEED_REAL = _names(
     "__array__ __deepcopy__ __dlpack__ __reduce_ex__ __set__ __setstate__ _typed_storage "
@@ -63,7 +66,7 @@ def run_function(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
             name = _name_of(func)
             if name in _DESCRIBE:
                 return func(*args, **kwargs)
-            if name in _UNDISPATCHED and isinstance(args[0], Wrapper):
+            if (name in _UNDISPATCHED or name in _NUMBERS) and isinstance(args[0], Wrapper):
                 return getattr(_stand_in(name, args[0]), name)(*args[1:], **kwargs)
             materialize_exactly(_to_materialize(func, name, types, args, kwargs))
         if lazies_among((args, kwargs)):
@@ -89,6 +92,8 @@ def _stand_in(name: str, lazy: Wrapper) -> torch.Tensor:
     buffer = lazy._view.buffer
     if name.startswith("new"):
         return memory.empty((0,), buffer.dtype, buffer.device)
+    if name in _NUMBERS and buffer.count_read(lazy._view.geometry):
+        make_real([buffer])
     return lazy._view.read()
 
 

@@ -39,3 +39,9 @@ def test_batch_norm_updates_loaded_statistics(both):
         mean, variance = state["matrix"][:2]
         torch.batch_norm(batch, None, None, mean, variance, True, 0.1, 1e-5, False)
     assert_equal(*(state["matrix"] for state in both))
+
+
+@pytest.mark.parametrize("make", [torch.tensor, torch.DoubleTensor])
+def test_a_batch_is_made_of_single_values(both, make):
+    assert_equal(*(make([state["labels"][3], state["labels"][7]]) for state in both))
+    assert_equal(*(make([state["matrix"][1, 2], state["matrix"][0, 0]]) for state in both))
