@@ -16,11 +16,11 @@ from lazyload.runtime import torch_private
 
 
 def materialize(tensors: Iterable[torch.Tensor]) -> None:
-    """For tensors that will be kept. A slice gets memory of its own, which its aliases share."""
+    """For tensors that will be kept. A slice may get memory of its own, with its aliases."""
     with lock.tensors:
         lazies = [tensor for tensor in tensors if isinstance(tensor, Wrapper)]
         for buffer, wanted in _by_buffer(lazies).items():
-            if buffer.real is None:
+            if buffer.real is None and buffer.reader.separates_slices:
                 separate_slices(buffer, wanted)
         materialize_exactly(lazies)
 

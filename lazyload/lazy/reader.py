@@ -35,6 +35,7 @@ class Reader:
     ) -> None:
         self.is_strict, self.unknown_operations = is_strict, 0
         self.keeps_rereads = False  # a tensor that operations read twice stays in memory
+        self.separates_slices = True  # a slice that is kept gets memory of its own
         self._specs, self._options, self._progress = specs, options, progress
         self._lock, self._pid = threading.RLock(), os.getpid()
         self.tensors: dict[int, Callable[[], Any]] = {}  # weak references, by their tensors' ids

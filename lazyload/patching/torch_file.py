@@ -61,6 +61,7 @@ class TorchFile:
             self._names = dict(zip(storages, self._saved))
             stored = {name: saved.as_tensor() for name, saved in self._saved.items()}
             self._tensors = Tensors(stored, options, is_open_ended)
+        self._tensors.reader.separates_slices = False  # after torch.load, views alias for good
         self._is_started, self._is_callable, self._is_usual_pickle = False, False, True
         self._coming: list[str] = []  # the keys of the storages that torch is about to restore
         self._restored: dict[str, Any] = {}

@@ -45,3 +45,15 @@ def test_batch_norm_updates_loaded_statistics(both):
 def test_a_batch_is_made_of_single_values(both, make):
     assert_equal(*(make([state["labels"][3], state["labels"][7]]) for state in both))
     assert_equal(*(make([state["matrix"][1, 2], state["matrix"][0, 0]]) for state in both))
+
+
+def test_an_assigned_slice_stays_a_view_of_the_loaded_tensor(both):
+    layers = [torch.nn.Linear(8, 32) for _ in both]
+    for layer, state in zip(layers, both):
+        layer.weight.data = state["matrix"][:, :8]
+        layer.register_buffer("row", state["labels"][:300])
+        state["matrix"].mul_(2)
+        state["labels"].add_(1)
+    assert_equal(*(layer.weight for layer in layers))
+    assert_equal(*(layer.row for layer in layers))
+    assert layers[0].weight.stride() == layers[1].weight.stride()
