@@ -14,9 +14,14 @@ from lazyload.lazy.materialize import materialize
 from lazyload.lazy.owners import Kept
 from lazyload.lazy.wrapper import Wrapper
 from lazyload.patching.file_reader import FileReader, finish_checksums
+from lazyload.runtime import torch_private
 
 _LOAD_STATE = [Patch(kind, "load_state_dict") for kind in (torch.nn.Module, torch.optim.Optimizer)]
 _SET_ATTRIBUTE = Patch(torch.Tensor, "__setattr__")
+_MAKE_SUBCLASS = [
+    Patch(torch.nn.Parameter, "__new__"),
+    Patch(*torch_private.place_of("make_subclass")),
+]
 
 
 @contextmanager
@@ -33,6 +38,8 @@ def allow_data_assignment(reader: FileReader) -> None:
     """For as long as its tensors live, which may be longer than any block."""
     stack = ExitStack()
     stack.enter_context(_SET_ATTRIBUTE.applied_everywhere(_set_attribute))
+    for patch in _MAKE_SUBCLASS:
+        stack.enter_context(patch.applied_everywhere(_make_subclass))
     weakref.finalize(reader, stack.close)
 
 
@@ -54,3 +61,11 @@ def _set_attribute(set_attribute: Any, tensor: torch.Tensor, name: str, value: A
     if name in ("data", "grad") and isinstance(value, Wrapper):
         materialize([value])
     set_attribute(tensor, name, value)
+
+
+def _make_subclass(make: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Of a lazy tensor, torch would make another lazy tensor, or refuse."""
+    given = {**dict(zip(("cls", "data"), args)), **kwargs}
+    if isinstance(given.get("data"), Wrapper) and given.get("cls") is not torch.nn.Parameter:
+        materialize([given["data"]])
+    return make(*args, **kwargs)

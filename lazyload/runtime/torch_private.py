@@ -66,10 +66,11 @@ def __getattr__(name: str) -> Any:
 
 
 def place_of(name: str) -> tuple[Any, str]:
-    """The module that holds a function, and the function's name there, to patch it."""
+    """What holds a function, and the function's name there, to patch it."""
     __getattr__(name)
     module, path = _GLOBALS[name].split(":")
-    return importlib.import_module(module), path
+    *owners, last = path.split(".")
+    return reduce(getattr, owners, importlib.import_module(module)), last
 
 
 def untyped_storage(tensor: torch.Tensor) -> Any:

@@ -57,3 +57,19 @@ def test_an_assigned_slice_stays_a_view_of_the_loaded_tensor(both):
     assert_equal(*(layer.weight for layer in layers))
     assert_equal(*(layer.row for layer in layers))
     assert layers[0].weight.stride() == layers[1].weight.stride()
+
+
+class Tagged(torch.nn.Parameter):
+    pass
+
+
+class Packed(torch.nn.Parameter):
+    def __new__(cls, data):
+        return torch.Tensor._make_subclass(cls, data, False)  # as bitsandbytes makes its own
+
+
+@pytest.mark.parametrize("kind", [Tagged, Packed])
+def test_a_parameters_subclass_keeps_its_class(both, kind):
+    expected, got = (kind(state["matrix"]) for state in both)
+    assert type(got) is kind
+    assert_equal(expected, got)
