@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import sys
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import reduce_tensor
 from torch.overrides import TorchFunctionMode
 
 from lazyload.lazy import lock, operations
@@ -52,6 +54,15 @@ class LazyTensor(Wrapper):
         """torch tells no subclass of this call."""
         materialize_exactly([self])
         return self.as_subclass(cls)
+
+
+def _send(lazy: LazyTensor) -> Any:
+    """torch picks this by the exact type, and no other way sends a GPU's tensor to a process."""
+    materialize_exactly([lazy])
+    return reduce_tensor(lazy)
+
+
+ForkingPickler.register(LazyTensor, _send)
 
 
 class AssigningData(TorchFunctionMode):

@@ -1,5 +1,8 @@
 """What scripts do with loaded tensors where torch would treat a subclass differently."""
 
+import pickle
+from multiprocessing.reduction import ForkingPickler
+
 import pytest
 import torch
 from payloads import ballast
@@ -73,3 +76,10 @@ def test_a_parameters_subclass_keeps_its_class(both, kind):
     expected, got = (kind(state["matrix"]) for state in both)
     assert type(got) is kind
     assert_equal(expected, got)
+
+
+def test_another_process_is_sent_a_tensor_and_not_its_storage(both):
+    """torch refuses to send a GPU's storage by itself."""
+    sent = [bytes(ForkingPickler.dumps(state["matrix"])) for state in both]
+    assert [b"torch.multiprocessing.reductions" in data[:60] for data in sent] == [True, True]
+    assert_equal(*map(pickle.loads, sent))
