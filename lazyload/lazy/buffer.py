@@ -147,6 +147,7 @@ def make_real(buffers: Sequence[Buffer]) -> None:
     with lock.tensors:
         by_reader: dict[Reader, list[Buffer]] = {}
         for buffer in dict.fromkeys(buffer.owner for buffer in buffers):
+            buffer.reader.before_whole_read(buffer)
             if buffer.real is None:
                 by_reader.setdefault(buffer.reader, []).append(buffer)
         for own in by_reader.values():

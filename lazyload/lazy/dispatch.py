@@ -118,7 +118,7 @@ def _with_real_tensors(func: Any, args: Any, kwargs: Any) -> Any:
             log.debug("%s reads a lazy tensor of shape %s", func, geometry.shape)
             if buffer.count_read(geometry) or key in Wrapper.owned:  # it will be used again
                 staying.append(buffer)
-            if buffer in staying[-1:] or views[key].covers_buffer:
+            if views[key].covers_buffer:
                 buffer.reader.before_whole_read(buffer.owner)
     make_real(staying)
     with torch.inference_mode(False):

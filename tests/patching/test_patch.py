@@ -290,6 +290,20 @@ def mapped_range():
     return range(*(int(edge, 16) for edge in spans[0].split("-"))) if spans else ()
 
 
+def test_workers_that_only_collate_rows_share_the_files_memory(path):
+    def collate(rows):
+        return torch.utils.data.default_collate(rows), rows[0].data_ptr() in mapped_range()
+
+    with lazyload.patch():
+        table = torch.load(path)["weight"]
+        loader = torch.utils.data.DataLoader(
+            table, 2, sampler=[0, 1], num_workers=1, collate_fn=collate
+        )
+        [(batch, is_mapped)] = loader
+    assert torch.equal(batch, ballast()[:2])
+    assert is_mapped
+
+
 def test_a_data_loaders_workers_share_the_files_memory(path):
     with lazyload.patch():
         dataset = Rows(torch.load(path)["weight"])
