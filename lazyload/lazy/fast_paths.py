@@ -55,7 +55,7 @@ def run_fast_path(func: Any, args: Any, kwargs: Any) -> Any:
     if found is None or (lazy.requires_grad and torch.is_grad_enabled()):
         return None
     if type(found) is list:
-        result = tuple(as_view(lazy, each, has_siblings=True) for each in found)
+        result: Any = tuple(as_view(lazy, each, has_siblings=True) for each in found)
     else:
         result = as_view(lazy, found) if found.buffer is view.buffer else type(lazy)(found)
     return inherit_requires_grad(result) if lazy.requires_grad else result
@@ -81,7 +81,10 @@ def _are_simple(values: Any) -> bool:
 
 
 def _view(func: Any, view: View, *args: Any, **kwargs: Any) -> Any:
-    result = func(operations.as_meta(view), *args, **kwargs)
+    source = operations.as_meta(view)
+    result = func(source, *args, **kwargs)
+    if result is source:  # as from `flatten` on a vector
+        return view
     if isinstance(result, Tensor):
         return operations.view_like(view.buffer, result)
     return [operations.view_like(view.buffer, meta) for meta in result]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from lazyload.lazy import lock
+from lazyload.lazy.buffer import make_real
 from lazyload.lazy.copying import copy_at_once
 from lazyload.lazy.fast_paths import run_fast_path
 from lazyload.lazy.materialize import materialize_exactly
@@ -36,12 +37,16 @@ _COMMONEST = frozenset(  # of those; naming them would double their cost
 _VIEW_PROPERTIES = _names("T mT H mH real imag")
 _COMPLEX_VIEWS = _names("view_as_real conj adjoint H mH real imag")
 _UNDISPATCHED = _names("new new_tensor tolist __format__")
+# `torch.tensor([lazy, ...])` asks for these with the dispatcher's Python key turned off.
+_NUMBERS = _names("__bool__ __complex__ __float__ __index__ __int__")
 # These take the memory, copy the object, or leave something with autograd.
 _NEED_REAL = _names(
     "__array__ __deepcopy__ __dlpack__ __reduce_ex__ __set__ __setstate__ _typed_storage "
     "const_data_ptr data_ptr is_set_to is_shared map_ map2_ numpy register_hook "
     "register_post_accumulate_grad_hook retain_grad set_ storage untyped_storage view_as_complex"
 )
+# These write to their running statistics, and their schemas don't say so.
+_NORMS = _names("batch_norm batch_norm_update_stats instance_norm native_batch_norm")
 _WRITE = _names(
     "__setitem__ __iadd__ __iand__ __idiv__ __ifloordiv__ __ilshift__ __imod__ __imul__ __ior__ "
     "__ipow__ __irshift__ __isub__ __itruediv__ __ixor__"
@@ -61,7 +66,7 @@ def run_function(func: Any, types: Any, args: Any, kwargs: Any) -> Any:
             name = _name_of(func)
             if name in _DESCRIBE:
                 return func(*args, **kwargs)
-            if name in _UNDISPATCHED and isinstance(args[0], Wrapper):
+            if (name in _UNDISPATCHED or name in _NUMBERS) and isinstance(args[0], Wrapper):
                 return getattr(_stand_in(name, args[0]), name)(*args[1:], **kwargs)
             materialize_exactly(_to_materialize(func, name, types, args, kwargs))
         if lazies_among((args, kwargs)):
@@ -87,6 +92,8 @@ def _stand_in(name: str, lazy: Wrapper) -> torch.Tensor:
     buffer = lazy._view.buffer
     if name.startswith("new"):
         return memory.empty((0,), buffer.dtype, buffer.device)
+    if name in _NUMBERS and buffer.count_read(lazy._view.geometry):
+        make_real([buffer])
     return lazy._view.read()
 
 
@@ -103,8 +110,11 @@ def _to_materialize(func: Any, name: str, types: Any, args: Any, kwargs: Any) ->
     if (
         is_recorded
         or name in _NEED_REAL
+        or name in _NORMS
+        or name.startswith("linalg_")  # some take another algorithm for any subclass
         or (name == "module_load" and kwargs.get("assign"))  # the result is swapped into a module
         or (name in _COMPLEX_VIEWS and any(lazy.is_complex() for lazy in lazies))
+        or (not is_write and any(map(_is_autocast, lazies)))
         or (len(types) > 1 and not is_write)  # another subclass must see the call too
         or (getattr(func, "__module__", None) or "").startswith("torch.distributed")
     ):
@@ -113,6 +123,11 @@ def _to_materialize(func: Any, name: str, types: Any, args: Any, kwargs: Any) ->
     if is_write or kwargs.get("inplace"):
         written.append(args[0] if args else kwargs)
     return lazies_among(written) + [lazy for lazy in lazies if lazy._view.buffer.real is not None]
+
+
+def _is_autocast(lazy: Wrapper) -> bool:
+    """autocast would pass over it, as over any meta tensor."""
+    return torch.is_autocast_enabled(lazy._view.buffer.device.type)
 
 
 def _is_view_or_base(lazy: Wrapper) -> bool:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import sys
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import reduce_tensor
 from torch.overrides import TorchFunctionMode
 
 from lazyload.lazy import lock, operations
@@ -17,16 +20,26 @@ from lazyload.runtime import torch_private
 __all__ = ["AssigningData", "LazyTensor", "materialize"]
 
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
+_disabled: dict[Any, Any] = {}
+
+
+def _uncompiled(function: Any) -> Any:
+    """torch.compile must not trace our own code. Telling it so would import it, which is slow."""
+    if torch_private.COMPILER not in sys.modules:
+        return function
+    if function not in _disabled:
+        _disabled[function] = torch.compiler.disable(function)
+    return _disabled[function]
 
 
 class LazyTensor(Wrapper):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return run_function(func, types, args, kwargs or {})
+        return _uncompiled(run_function)(func, types, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return run_operator(func, args, kwargs or {})
+        return _uncompiled(run_operator)(func, args, kwargs or {})
 
     def narrow(self, dim: Any, start: Any, length: Any) -> Any:
         """Serving calls this for every tensor, and `__torch_function__` costs twice as much."""
@@ -41,6 +54,15 @@ class LazyTensor(Wrapper):
         """torch tells no subclass of this call."""
         materialize_exactly([self])
         return self.as_subclass(cls)
+
+
+def _send(lazy: LazyTensor) -> Any:
+    """torch picks this by the exact type, and no other way sends a GPU's tensor to a process."""
+    materialize_exactly([lazy])
+    return reduce_tensor(lazy)
+
+
+ForkingPickler.register(LazyTensor, _send)
 
 
 class AssigningData(TorchFunctionMode):

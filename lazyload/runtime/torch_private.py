@@ -17,6 +17,7 @@ import torch
 from lazyload.errors import UsageError
 
 VERSION = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+COMPILER = "torch._dynamo"  # imported once a program may compile
 
 # By our name, the module and the path in it.
 _GLOBALS = {
@@ -65,10 +66,11 @@ def __getattr__(name: str) -> Any:
 
 
 def place_of(name: str) -> tuple[Any, str]:
-    """The module that holds a function, and the function's name there, to patch it."""
+    """What holds a function, and the function's name there, to patch it."""
     __getattr__(name)
     module, path = _GLOBALS[name].split(":")
-    return importlib.import_module(module), path
+    *owners, last = path.split(".")
+    return reduce(getattr, owners, importlib.import_module(module)), last
 
 
 def untyped_storage(tensor: torch.Tensor) -> Any:
@@ -180,6 +182,8 @@ def fsdp_records(module: torch.nn.Module) -> dict[str, Any]:
     for base in type(module).__mro__:
         if base.__name__ == "FSDPModule" and not is_fsdp_hook(base.reshard):  # type: ignore[attr-defined]
             raise _missing(_FSDP[0][:-1])
+    if not load_post_hooks(module):
+        return {}
     hooks = filter(is_fsdp_hook, load_post_hooks(module).values())
     records = [cell.cell_contents for hook in hooks for cell in hook.__closure__]
     return {_attributes(record, "_module_info.param_name")[0]: record for record in records}

@@ -90,3 +90,23 @@ def test_an_error_in_mid_load_keeps_its_type(tmp_path, caplog, error):
         lazyload.load_into(Failing(3, 4), save(Failing(3, 4).state_dict(), tmp_path / "a.pt"))
     assert raised.value is error
     assert "partly overwritten" in f"{error}{caplog.text}"
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_scripted_meta_model_may_be_loaded_in_part(tmp_path):
+    model, weight = torch.jit.script(nn.Linear(3, 4, device="meta")), random(4, 3).float()
+    path = save({"weight": weight}, tmp_path / "a.pt")
+    assert lazyload.load_into(model, path, device="cpu", strict=False) == (["bias"], [])
+    assert torch.equal(model.weight, weight)
+
+
+def test_a_recurrent_layer_packs_its_new_weights_as_after_to(tmp_path):
+    seen = []
+
+    class Layer(nn.LSTM):
+        def flatten_parameters(self):  # torch's does something only on a GPU
+            seen.append([weight.tolist() for weight in self.parameters() if not weight.is_meta])
+
+    model, state = Layer(3, 4, device="meta"), nn.LSTM(3, 4).state_dict()
+    lazyload.load_into(model, save(state, tmp_path / "a.pt"), device="cpu")
+    assert seen[-1] == [weight.tolist() for weight in state.values()]
