@@ -11,6 +11,7 @@ from lazyload.api.options import Options, values_of
 from lazyload.api.rank import OpenRank
 from lazyload.errors import CheckpointError
 from lazyload.formats.tree import descend
+from lazyload.layouts.dcp import Distributed
 from lazyload.layouts.subtree import Subtree
 from lazyload.model.tensors import ModelTensors, find_tensors
 from lazyload.planning.selection import Selection
@@ -54,7 +55,8 @@ def plan_resume(
     tree = under_key(layout.tree(0 if is_resharded else opened.rank))
     if leaves and not leaves[0].path:
         tree = find_optimizer(layout.name, tree, key)
-    saved = Saved(layout.name, tree, catalog.selection.renamed, plan_weights)
+    is_distributed = isinstance(layout, Distributed)
+    saved = Saved(layout.name, tree, is_distributed, catalog.selection.renamed, plan_weights)
     state = plan_state(leaves, saved, strict)
     if is_resharded and state.slots:
         raise CheckpointError(

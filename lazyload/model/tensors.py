@@ -168,7 +168,7 @@ def is_unwritten(tensor: torch.Tensor) -> bool:
 
 def _fault(tensor: torch.Tensor) -> str:
     # torch 2.4 takes a DTensor parameter for an instance of every subclass of Parameter.
-    if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+    if isinstance(tensor, nn.parameter.UninitializedTensorMixin):  # type: ignore[attr-defined]
         return SHAPELESS
     tensor = local_tensor(tensor)
     if tensor.layout is not torch.strided or tensor.is_quantized:

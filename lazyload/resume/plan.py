@@ -38,6 +38,7 @@ class Saved(NamedTuple):
 
     name: str
     tree: Any
+    is_distributed: bool  # then its keys are text, and its empty dicts are gone
     rename: Callable[[str], str]
     # Plans a module's load. It takes the module, its name in the state, and a function that finds
     # its weights in a tree. Without a name, the options for weights don't apply.
@@ -83,7 +84,7 @@ def plan_state(leaves: Sequence[Leaf], saved: Saved, strict: bool) -> StatePlan:
     restorers: dict[Kind, Callable[[str, Leaf, Any], Restore]] = {
         Kind.OPTIMIZER: partial(restore_optimizer, parameters=parameters),
         Kind.STATEFUL: restore_stateful,
-        Kind.VALUE: restore_value,
+        Kind.VALUE: partial(restore_value, is_distributed=saved.is_distributed),
     }
     for leaf in (leaf for leaf in leaves if leaf.kind in restorers):
         restores.append(restorers[leaf.kind](saved.name, leaf, lookup(saved.tree, leaf.path)))

@@ -48,14 +48,16 @@ def restore_stateful(source: str, leaf: Leaf, branch: Any) -> Restore:
     return Restore(saved, leaf.value.load_state_dict)
 
 
-def restore_value(source: str, leaf: Leaf, branch: Any) -> Restore:
+def restore_value(source: str, leaf: Leaf, branch: Any, is_distributed: bool) -> Restore:
     if isinstance(leaf.container, tuple):
         raise UsageError(
             f"The state's {leaf.name!r} is in a tuple, so it can't be replaced. Use a list."
         )
     if branch is ABSENT:
         return Restore(missing=[] if is_hollow(leaf.value) else [leaf.name])
-    saved = conform(rebuild(source, branch, Slot, leaf.name), leaf.value)
+    saved = rebuild(source, branch, Slot, leaf.name)
+    if is_distributed:
+        saved = conform(saved, leaf.value)
     return Restore(saved, partial(leaf.container.__setitem__, leaf.path[-1]))
 
 

@@ -163,3 +163,11 @@ def test_only_weights_are_resharded(tmp_path):
         assert state["iteration"] == 9
     with refused("only a module's weights can be resharded", "'seen'"):
         lazyload.load_into({"seen": None}, root, 0, world_size=4)
+
+
+def test_a_plain_value_keeps_nothing_of_the_one_it_replaces(tmp_path):
+    saved = {"metrics": {"1": 0.5}, "history": [1]}
+    torch.save(saved, tmp_path / "a.pt")
+    state = {"metrics": {1: 0.0, "stale": {}}, "history": [0, {}]}
+    lazyload.load_into(state, tmp_path / "a.pt")
+    assert state == saved
