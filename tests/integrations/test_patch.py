@@ -128,7 +128,10 @@ def test_quantized_weights_beside_a_plain_config(llama, beside_the_config, caplo
     state, name = load_file(llama / "model.safetensors"), "model.layers.0.mlp.up_proj.weight"
     state.update({name: state[name].to(torch.float8_e4m3fn), f"{name}_scale": torch.ones(1)})
     torch.save(state, beside_the_config / "pytorch_model.bin")
-    assert_left_to_transformers(caplog, "holds quantized weights", beside_the_config)
+    with lazyload.patch():
+        model = AUTO.from_pretrained(beside_the_config)
+    assert "holds quantized weights" in caplog.text
+    assert_same_model(model, AUTO.from_pretrained(beside_the_config))
 
 
 def test_a_file_that_cannot_be_parsed_gets_the_frameworks_own_error(beside_the_config):

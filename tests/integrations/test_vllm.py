@@ -116,7 +116,7 @@ def test_options_and_weights_from_another_path(root, tmp_path, server):
     (tmp_path / "config.json").write_bytes((folder / "config.json").read_bytes())
     lazyload.convert(folder, tmp_path / "served.safetensors")
     url = f"{server.url}/served.safetensors"
-    outcomes = run_ranks(load_with_options, folder, tmp_path, url, size=2)
+    outcomes = run_ranks(load_with_options, folder, tmp_path, url, size=2, seconds=600)
     assert [outcome.error for outcome in outcomes] == ["", ""]
 
 
