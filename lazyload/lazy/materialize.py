@@ -16,11 +16,11 @@ from lazyload.runtime import torch_private
 
 
 def materialize(tensors: Iterable[torch.Tensor]) -> None:
-    """For tensors that will be kept. A slice gets memory of its own, which its aliases share."""
+    """For tensors that will be kept. A slice may get memory of its own, with its aliases."""
     with lock.tensors:
         lazies = [tensor for tensor in tensors if isinstance(tensor, Wrapper)]
         for buffer, wanted in _by_buffer(lazies).items():
-            if buffer.real is None:
+            if buffer.real is None and buffer.reader.separates_slices:
                 separate_slices(buffer, wanted)
         materialize_exactly(lazies)
 
@@ -61,7 +61,7 @@ def _replace(lazies: Sequence[Wrapper], memory: torch.Tensor) -> None:
             real = counters[counter][:0].view(buffer.dtype).as_strided(*geometry).detach()
         old = _swap(lazy, real)
         if not old.is_leaf:
-            torch_private.swap_tensor_impl(lazy, _Continue.apply(old, [lazy]))
+            torch_private.swap_tensor_impl(lazy, _Continue.apply(old, [lazy]))  # type: ignore[no-untyped-call]
         elif old.requires_grad and base is None:  # a view takes that from its base
             trainable.append((lazy, old))
     for real, old in trainable:

@@ -24,10 +24,10 @@ from lazyload.core.manifest import Source
 from lazyload.core.text import log, name_tensors, printable, size
 from lazyload.core.views import Geometry
 from lazyload.errors import CheckpointError
-from lazyload.formats.torch_storages import NotStreamable, SavedStorage, read_storages
 from lazyload.integrations.patches import by_name, patch_of
 from lazyload.lazy.buffer import Buffer
 from lazyload.patching.held_files import HeldPath
+from lazyload.patching.storages import NotStreamable, SavedStorage, read_storages
 from lazyload.patching.tensors import Tensors, empty_storage, lazy_tensor
 from lazyload.runtime import devices, memory, torch_private
 from lazyload.storage.reader import Reader
@@ -56,12 +56,12 @@ class TorchFile:
             self._saved: dict[str, SavedStorage] = {}  # by names that mean something to the user
             for key, saved in storages.items():
                 is_new = saved.name and saved.name not in self._saved
-                self._saved[saved.name if is_new else f"{saved.name} (storage {key})".strip()] = (
-                    saved
-                )
+                name = saved.name if is_new else f"{saved.name} (storage {key})".strip()
+                self._saved[name] = saved
             self._names = dict(zip(storages, self._saved))
             stored = {name: saved.as_tensor() for name, saved in self._saved.items()}
             self._tensors = Tensors(stored, options, is_open_ended)
+        self._tensors.reader.separates_slices = False  # after torch.load, views alias for good
         self._is_started, self._is_callable, self._is_usual_pickle = False, False, True
         self._coming: list[str] = []  # the keys of the storages that torch is about to restore
         self._restored: dict[str, Any] = {}
@@ -203,8 +203,8 @@ class TorchFile:
         totals.add(sum(sizes.values()) - read_bytes, read_bytes)
         if read_bytes:
             log.info(
-                "%s: read %s at once, which objects are built of, or which can't wait or be "
-                "mapped: %s",
+                "%s: %s were read at once, being small, or not plain tensors in plain containers, "
+                "or not mappable: %s",
                 printable(self._source.name),
                 size(read_bytes),
                 name_tensors(self._read),
@@ -240,7 +240,8 @@ class SourceFile(Reader):
 @contextmanager
 def _watched(storage: Any) -> Iterator[set[str]]:
     """Gives the names of the attributes and methods that are used inside the block."""
-    kind, used = type(storage), set()
+    kind: Any = type(storage)
+    used: set[str] = set()
 
     def get(self: Any, name: str) -> Any:
         used.add(name)
