@@ -21,7 +21,7 @@ from lazyload.integrations.private_api import PrivateApi, require
 from lazyload.integrations.weights import Weights
 from lazyload.storage import scheme_of
 
-FOR_PATH = names_in(SourceOptions)
+FOR_PATH = [name for name in names_in(SourceOptions) if name != "rules"]  # JSON holds no Split
 FOR_VLLM = ("enable_weights_track",)
 OPTIONS = (*names_in(ReadingOptions), "path", *FOR_PATH, *FOR_VLLM)
 _FINDING = ("subfolder", "revision", "fall_back_to_pt", "allow_patterns_overrides")
