@@ -25,7 +25,8 @@ Tensor, aten = torch.Tensor, torch.ops.aten
 
 
 def run_operator(func: Any, args: Any, kwargs: Any) -> Any:
-    with lock.tensors:
+    """`__torch_function__` must not run from here, since autograd would not see its views."""
+    with lock.tensors, torch_private.no_subclass_functions():
         if func is torch.ops.prim.device.default:
             return args[0]._view.buffer.device if isinstance(args[0], Wrapper) else args[0].device
         # Under inference_mode, such as narrow and to arrive whole.
@@ -78,6 +79,9 @@ def _make_copy(func: Any, args: Any, kwargs: Any) -> Any:
     device = kwargs.get("device") or lazy._view.buffer.device
     settings = {key: kwargs.get(key) for key in ("dtype", "memory_format")}
     like = memory.empty_like(operations.as_meta(lazy._view), **settings)
+    is_preserved = settings["memory_format"] in (None, torch.preserve_format)
+    if is_preserved and operations.is_dense(lazy._view.geometry):
+        like = operations.like(lazy._view, like.dtype)
     if device.type == "meta":
         return like
     view = operations.copy(lazy._view, like, devices.resolve_device(device))

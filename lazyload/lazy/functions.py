@@ -102,13 +102,23 @@ def _to_materialize(func: Any, name: str, types: Any, args: Any, kwargs: Any) ->
     lazies = [leaf for leaf in leaves if isinstance(leaf, Wrapper)]
     if name == "requires_grad_":
         flag = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
-        return [lazy for lazy in lazies if flag != lazy.requires_grad and _is_view_or_base(lazy)]
+        return [lazy for lazy in lazies if _changes_graph(lazy, flag)]
     is_recorded = torch.is_grad_enabled() and any(
         isinstance(leaf, torch.Tensor) and leaf.requires_grad for leaf in leaves
     )
     is_write = name in _WRITE or (name.endswith("_") and not name.endswith("__"))
+    # In that mode, a call such as `real.view_as(lazy)` would take its view below autograd.
+    may_view_real = (
+        torch.is_inference_mode_enabled()
+        and not is_write
+        and any(
+            getattr(leaf, "requires_grad", False) and not isinstance(leaf, Wrapper)
+            for leaf in leaves
+        )
+    )
     if (
         is_recorded
+        or may_view_real
         or name in _NEED_REAL
         or name in _NORMS
         or name.startswith("linalg_")  # some take another algorithm for any subclass
@@ -130,6 +140,8 @@ def _is_autocast(lazy: Wrapper) -> bool:
     return torch.is_autocast_enabled(lazy._view.buffer.device.type)
 
 
-def _is_view_or_base(lazy: Wrapper) -> bool:
-    """A view and its base share what autograd knows of them."""
-    return lazy._has_views or lazy._lineage.base is not None
+def _changes_graph(lazy: Wrapper, requires_grad: bool) -> bool:
+    """A view and its base share what autograd knows of them, and a view can become a leaf."""
+    if lazy._lineage.base is not None:
+        return requires_grad or lazy.requires_grad
+    return lazy._has_views and requires_grad != lazy.requires_grad

@@ -24,11 +24,21 @@ def as_meta(view: View) -> torch.Tensor:
 def like(view: View, dtype: torch.dtype) -> torch.Tensor:
     """A meta tensor with the strides that a copy gets. empty_like would import sympy for it."""
     shape, strides, _ = view.geometry
+    strides = strides if is_dense(view.geometry) else _compacted(view.geometry)
+    return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+
+
+def is_dense(geometry: Geometry) -> bool:
+    """Then a copy keeps its strides, even those of the axes with one element."""
+    axes = zip(geometry.shape, geometry.strides, _compacted(geometry))
+    return all(length == 1 or own == dense for length, own, dense in axes)
+
+
+def _compacted(geometry: Geometry) -> tuple[int, ...]:
+    shape, strides, _ = geometry
     order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
     dense = dense_strides(tuple(shape[axis] for axis in order))
-    return torch.empty_strided(
-        shape, [dense[order.index(axis)] for axis in range(len(shape))], dtype=dtype, device="meta"
-    )
+    return tuple(dense[order.index(axis)] for axis in range(len(shape)))
 
 
 def view_like(buffer: Buffer, meta: torch.Tensor) -> View | None:

@@ -22,3 +22,9 @@ def checkpoints(tmp_path_factory):
 def test_lazy_and_eager_tensors_agree(checkpoints, first):
     for seed in range(first, first + BATCH):
         check_program(seed, checkpoints)
+
+
+@pytest.mark.parametrize("seed", [7827, 10476, 11422, 13087, 19359])
+def test_rare_programs_of_the_long_run(checkpoints, seed):
+    """Views that become leaves, views in and of inference mode, and a lone element's stride."""
+    check_program(seed, checkpoints)

@@ -40,7 +40,7 @@ def test_no_other_module_names_a_private_api_of_torch():
     private = {name for owner in owners for name in dir(owner) if re.match("_[^_]", name)}
     private |= {"_local_tensor", "_spec", "_pytree"}
     # formats/ knows such names only as text in files.
-    paths = [path for path in package.rglob("*.py") if path.parent.name != "formats"]
+    paths = [path for path in package.rglob("*.py") if package / "formats" not in path.parents]
     found = {}
     for path in paths:
         text = path.read_text()

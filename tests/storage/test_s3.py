@@ -1,6 +1,7 @@
 """Against a real MinIO, which checks signatures."""
 
 import os
+import re
 import tarfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -364,7 +365,8 @@ def test_credentials_that_are_gone_for_a_moment_are_waited_for(
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
     imitation.fail(s3_error(400, "ExpiredToken"), when=lambda r: r.is_data and "key-1" in r.query)
     assert_same(load("s3://bucket/a.pt"), two_large())
-    assert "key-4" in imitation.seen[-1].query
+    # Requests that fail together may each renew them, so it need not be the first key after.
+    assert int(re.search(r"key-(\d+)", imitation.seen[-1].query)[1]) >= 4
 
 
 @pytest.mark.parametrize(
