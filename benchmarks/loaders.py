@@ -134,9 +134,18 @@ def _pinned_copy(task: Task) -> Items:
     yield "file", target
 
 
-# Everything but the command line, since the calls import their parts on first use.
+# The calls import their parts on first use, which is not to be timed. These are not among them.
 _NOT_FOR_LOADING = tuple(
-    f"lazyload.{name}" for name in ("__main__", "cli", "integrations", "lazy.", "model.through")
+    f"lazyload.{name}"
+    for name in (
+        "__main__",
+        "cli",
+        "integrations",
+        "patching",
+        "lazy.",
+        "model.through",
+        "model.copies",
+    )
 )
 _OURS = tuple(
     module.name

@@ -43,3 +43,7 @@ def test_a_librarys_functions_are_called_from_one_place(names, files):
     users = [path for path in csrc.rglob("*.?pp") if re.search(names, path.read_text())]
     assert users
     assert [path for path in users if not re.fullmatch(files, str(path.relative_to(csrc)))] == []
+
+
+def test_the_startup_hook_can_be_imported_as_a_part_of_the_package():
+    python("-c", "import lazyload.patching.startup.sitecustomize")

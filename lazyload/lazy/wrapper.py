@@ -4,6 +4,7 @@ to take its memory for another tensor's, as `param.data = lazy` would."""
 from __future__ import annotations
 
 import weakref
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -60,7 +61,8 @@ class Wrapper(torch.Tensor):
         )
         tensor._view, tensor._lineage = view, lineage
         torch_private.forbid_data_ptr(tensor)  # for extensions that bypass dispatch
-        buffer.tensors[id(tensor)] = buffer.reader.tensors[id(tensor)] = weakref.ref(tensor)
+        key, aliases = id(tensor), buffer.tensors
+        aliases[key] = buffer.reader.tensors[key] = weakref.ref(tensor, partial(aliases.pop, key))
         return tensor
 
     def __init__(self, view: View, lineage: Lineage | None = None, **attributes: Any) -> None:

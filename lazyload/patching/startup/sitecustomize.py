@@ -18,5 +18,6 @@ if os.environ.get("LAZYLOAD_RUN", "").endswith(" " + sys.prefix):
     start_patch()
 
 # The one that this file hides. If there is none, `site` expects this ImportError.
-del sys.modules[__name__]
-import sitecustomize  # type: ignore[import-not-found]  # noqa: E402, F401
+if __name__ == "sitecustomize":  # and not a tool that imports all of lazyload
+    del sys.modules[__name__]
+    import sitecustomize  # type: ignore[import-not-found]  # noqa: F401
