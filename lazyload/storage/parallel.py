@@ -48,7 +48,7 @@ def parallel_map(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
         return function(item)
 
     if threads > 1:
-        with ThreadPoolExecutor(threads, "lazyload-index") as pool:
+        with ThreadPoolExecutor(threads - 1, "lazyload-index") as pool:
             try:
                 futures = []
                 with suppress(RuntimeError):  # no more threads can start, as in a tight container

@@ -340,7 +340,7 @@ def test_loading_code_sees_what_it_would_under_load_state_dict(tmp_path):
 @pytest.mark.parametrize("change", [nn.init.zeros_, lambda p: setattr(p, "data", p.data * 0)])
 def test_a_later_layer_that_a_hook_changes_is_loaded_after_it(tmp_path, change):
     model, saved = (nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)) for _ in range(2))
-    model[0].register_load_state_dict_pre_hook(lambda *_: change(model[1].weight))
+    model[0]._register_load_state_dict_pre_hook(lambda *_: change(model[1].weight))
     lazyload.load_into(model, save(saved.state_dict(), tmp_path / "a.pt"))
     assert_same(model.state_dict(), saved.state_dict())
 

@@ -1,5 +1,6 @@
 """`load`, and torch.load under `patch`, against torch.load itself."""
 
+import gc
 import gzip
 import io
 import logging
@@ -344,6 +345,7 @@ def open_files():
 
 def test_the_file_closes_with_its_last_tensor(load, path):
     load(path)
+    gc.collect()  # or an earlier test's file may close meanwhile
     before, weight = open_files(), load(path)["model"]["weight"]
     weight.sum()
     assert open_files() > before
