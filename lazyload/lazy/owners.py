@@ -60,7 +60,7 @@ class Kept:
                     pending += inner
 
     def _inside(self, value: Any) -> list[Any] | None:
-        kind: type = type(value)
+        kind: Any = type(value)
         if issubclass(kind, dict):
             return list(dict.values(value))
         if issubclass(kind, _SEQUENCES):
