@@ -16,6 +16,7 @@ from lazyload.formats.unpickler import is_shape
 
 SHARDING_INFO = "DCP_SHARDING_INFO"
 AS_STORED = 'key="" gives it as it is stored'
+FEW_EMPTY = 7  # so many prove nothing, unless they are called weights
 _TOWER = re.compile(r"vision|visual|audio")  # the settings describe the language model
 # How a tensor's name ends, an axis, and the setting that gives the length of that axis.
 _SIZES = (
@@ -35,7 +36,7 @@ def refuse_placeholders(name: str, tensors: Mapping[str, Expression]) -> None:
     # A quantized layer may keep an empty `weight` beside its codes.
     filled = {key.rpartition(".")[0] for key, t in tensors.items() if len(t.shape) > 1}
     weights = [k for k in floats if k.endswith("weight") and k.rpartition(".")[0] not in filled]
-    if weights or len(floats) > max(len(tensors) // 2, 1):
+    if weights or len(floats) > max(len(tensors) // 2, FEW_EMPTY):
         raise NeedsKey(
             f"{name} holds only empty placeholders for {name_tensors(weights or floats)}, as "
             "ZeRO-3 leaves them when a model is saved without being gathered. Pass DeepSpeed's "

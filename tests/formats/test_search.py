@@ -127,3 +127,10 @@ def test_placeholders_are_refused_even_among_whole_tensors(tmp_path, name):
 def test_a_model_may_hold_empty_tensors(tmp_path, empty):
     stored = {**weights(), **empty}
     assert_same(load(save(stored, tmp_path / "a.pt")), stored)
+
+
+def test_empty_tensors_of_other_names_are_placeholders_only_if_they_are_many(tmp_path):
+    few = {"boxes": torch.empty(0), "scores": torch.empty(0), "loss": torch.ones(())}
+    assert_same(load(save(few, tmp_path / "a.pt")), few)
+    with refused("empty placeholders", "ZeRO-3"):
+        load(save({f"layers.{n}.kernel": torch.empty(0) for n in range(8)}, tmp_path / "b.pt"))
