@@ -6,9 +6,9 @@ from typing import Any
 
 from diffusers.models import modeling_utils
 
-from lazyload.integrations.framework import Framework
+from lazyload.frameworks.private_api import PrivateApi
+from lazyload.integrations.loader import Loader
 from lazyload.integrations.patches import Patch, unpatched
-from lazyload.integrations.private_api import PrivateApi
 from lazyload.integrations.weights import Weights
 from lazyload.lazy.state_dict import materialize_model
 from lazyload.lazy.tensor import AssigningData
@@ -67,4 +67,4 @@ _PATCHES = {
     Patch(modeling_utils, "load_state_dict"): _load_file,
 }
 _FROM_PRETRAINED = Patch(modeling_utils.ModelMixin, "from_pretrained")
-streaming = Framework("diffusers", _APIS, _FROM_PRETRAINED, lambda _: _PATCHES).streaming
+streaming = Loader("diffusers", _APIS, _FROM_PRETRAINED, lambda _: _PATCHES).streaming

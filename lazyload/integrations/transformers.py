@@ -11,9 +11,9 @@ from transformers import modeling_utils
 from transformers.utils import hub
 
 from lazyload.formats import open_file
-from lazyload.integrations.framework import Framework
+from lazyload.frameworks.private_api import PrivateApi
+from lazyload.integrations.loader import Loader
 from lazyload.integrations.patches import Patch, Replacement, by_name, unpatched
-from lazyload.integrations.private_api import PrivateApi
 from lazyload.integrations.stub_snapshot import download
 from lazyload.integrations.weights import Weights
 from lazyload.lazy.state_dict import materialize_model
@@ -43,10 +43,10 @@ _FIND_FILES = Patch(hub, "cached_files")
 
 @contextmanager
 def streaming(weights: Weights) -> Iterator[None]:
-    framework = Framework("transformers", (_VERSION_4, _VERSION_5), _FROM_PRETRAINED, _patches)
+    loader = Loader("transformers", (_VERSION_4, _VERSION_5), _FROM_PRETRAINED, _patches)
     # Only strict weights have stubs. A subclass may look for files after its base has loaded.
     finding = _FIND_FILES.applied(by_name(_find_files, weights))
-    with framework.streaming(weights), finding if weights.is_strict else nullcontext():
+    with loader.streaming(weights), finding if weights.is_strict else nullcontext():
         yield
 
 

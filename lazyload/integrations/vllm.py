@@ -17,7 +17,7 @@ from lazyload.api.lazy import lazy_state_dict
 from lazyload.api.options import ReadingOptions, SourceOptions, names_in
 from lazyload.core.text import listing
 from lazyload.errors import UsageError
-from lazyload.integrations.private_api import PrivateApi, require
+from lazyload.frameworks.private_api import PrivateApi, require
 from lazyload.integrations.weights import Weights
 from lazyload.storage import scheme_of
 

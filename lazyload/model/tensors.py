@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from lazyload.errors import UsageError
-from lazyload.model import framework
+from lazyload.frameworks import conventions
 from lazyload.model.extra_state import EXTRA_STATE
 from lazyload.runtime import torch_private
 from lazyload.runtime.dtensor import is_dtensor, local_tensor
@@ -123,7 +123,7 @@ def find_tensors(model: nn.Module) -> ModelTensors:
                     if key in records:
                         entry.fsdp.append(records[key])
                     by_object[id(tensor)] = entry
-    for module in filter(framework.is_offloaded, modules.values()):
+    for module in filter(conventions.is_offloaded, modules.values()):
         for tensor in (*module.parameters(), *module.buffers()):
             if tensor.is_meta:
                 by_object[id(tensor)].fault = OFFLOADED
@@ -161,7 +161,7 @@ def looks_emptied(model: nn.Module) -> bool:
 
 
 def is_unwritten(tensor: torch.Tensor) -> bool:
-    if tensor.is_inference() or framework.is_initialized(tensor):
+    if tensor.is_inference() or conventions.is_initialized(tensor):
         return False
     return not torch_private.version_of(tensor)
 

@@ -8,7 +8,7 @@ from typing import Callable, Iterator
 import torch
 from torch import nn
 
-from lazyload.model import framework
+from lazyload.frameworks import conventions
 from lazyload.model.tensors import Holder, ModelTensor, ModelTensors, saved_prefix
 from lazyload.planning.specs import TensorSpec, TensorSpecs
 from lazyload.runtime import torch_private
@@ -71,7 +71,7 @@ def restore_declared(
     pairs = {
         (saved_prefix(f"{prefix}.{source}")[:-1], saved_prefix(f"{prefix}.{target}")[:-1]): None
         for prefix, module in model.named_modules()
-        for source, target in framework.declared_ties(module)
+        for source, target in conventions.declared_ties(module)
     }
     untied = {}
     for source_name, target_name in (*pairs, *_meta_twins(named)):

@@ -1,4 +1,4 @@
-"""Checks that a framework still has the private names that its integration relies on."""
+"""Checks that a framework still has the private names that lazyload relies on."""
 
 from __future__ import annotations
 

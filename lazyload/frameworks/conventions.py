@@ -1,4 +1,4 @@
-"""What a framework knows of its models. No other module of this layer reads its attributes."""
+"""What any module may say of itself, in the manner of transformers and accelerate."""
 
 from __future__ import annotations
 

@@ -10,13 +10,13 @@ from typing import Any, Callable, ContextManager, Mapping, Sequence
 from lazyload.core import totals
 from lazyload.core.text import log
 from lazyload.errors import UsageError
+from lazyload.frameworks.private_api import PrivateApi, require
 from lazyload.integrations.patches import Patch, Replacement, by_name, unpatched
-from lazyload.integrations.private_api import PrivateApi, require
 from lazyload.integrations.weights import Weights
 
 
 @dataclass(frozen=True)
-class Framework:
+class Loader:
     """Only the public `from_pretrained` is replaced for long. During each call of it, the private
     functions are replaced for the calling thread, so their other callers notice nothing."""
 
