@@ -6,12 +6,22 @@ is an expression, and so is the view.
 
 from __future__ import annotations
 
+from math import prod
 from typing import Iterator, NamedTuple, Sequence, Tuple
 
-from lazyload.core.expression import Cast, Expression, Joined, Piece, Quantized, join, map_operands
+from lazyload.core.expression import (
+    Cast,
+    Expression,
+    Joined,
+    Piece,
+    Quantized,
+    join,
+    map_operands,
+    pieces_of,
+)
 from lazyload.core.manifest import Shape, Stored
 from lazyload.core.pieces import pieces_near
-from lazyload.core.slicing import crop
+from lazyload.core.slicing import crop, narrow
 from lazyload.core.strides import (
     box_at,
     contiguous_strides,
@@ -21,6 +31,7 @@ from lazyload.core.strides import (
 )
 
 MAX_CUTS = 4096  # for one piece
+MAX_RUNS = 32_768  # into which merging two axes may cut a tensor
 _Box = Sequence[Tuple[int, int]]
 
 
@@ -48,7 +59,60 @@ def select(tensor: Expression, geometry: Geometry) -> Expression:
         return tensor
     if type(tensor) is Cast:
         return map_operands(tensor, lambda source: select(source, geometry))
+    try:
+        return _select_boxes(tensor, geometry)
+    except IrregularView:  # such as some rows of a tensor whose rows were permuted
+        steps = contiguous_strides(tensor.shape, 1)
+        kept = sorted({1, prod(tensor.shape), *set(steps).intersection(strides)}, reverse=True)
+        coarse = tuple(outer // inner for outer, inner in zip(kept, kept[1:]))
+        if coarse == tensor.shape:
+            raise
+        return _select_boxes(merge_axes(tensor, coarse, MAX_CUTS), geometry)
 
+
+def merge_axes(tensor: Expression, shape: Shape, max_runs: int = MAX_RUNS) -> Expression:
+    """The same elements in a shape whose axes the tensor's split, as those of `select` do."""
+    for axis, length in enumerate(shape):
+        while tensor.shape[axis] != length:
+            tensor = _merge(tensor, axis, max_runs)
+    while len(tensor.shape) > len(shape):  # axes of one element
+        tensor = _merge(tensor, len(shape) - 1, max_runs)
+    return tensor
+
+
+def _merge(tensor: Expression, axis: int, max_runs: int) -> Expression:
+    """Joins an axis with the next. Where no strides can say that, each run is a piece."""
+    if isinstance(tensor, Quantized) or axis < 0:
+        raise IrregularView
+    if not isinstance(tensor, (Stored, Joined)):
+        return map_operands(tensor, lambda operand: _merge(operand, axis, max_runs))
+    outer, inner = tensor.shape[axis : axis + 2]
+
+    def merged(values: Shape, value: int) -> Shape:
+        return (*values[:axis], value, *values[axis + 2 :])
+
+    shape = merged(tensor.shape, outer * inner)
+    if isinstance(tensor, Stored):
+        strides = strides_of(tensor)
+        if 1 in (outer, inner) or strides[axis] == inner * strides[axis + 1]:
+            return restride(tensor, shape, merged(strides, strides[axis + (inner > 1)]), 0)
+    pieces: list[Piece] = []
+    for origin, own in pieces_of(tensor):
+        rows, length = own.shape[axis : axis + 2]
+        runs = [own]
+        if own is tensor or (rows > 1 and length < inner):
+            if len(pieces) + rows > max_runs:
+                raise IrregularView
+            runs = [narrow(own, axis, row, row + 1) for row in range(rows)]
+        for row, run in enumerate(runs, origin[axis]):
+            corner = merged(origin, row * inner + origin[axis + 1])
+            for at, part in pieces_of(_merge(run, axis, max_runs)):
+                pieces.append(Piece(tuple(map(int.__add__, corner, at)), part))
+    return join(tensor, shape, pieces)
+
+
+def _select_boxes(tensor: Expression, geometry: Geometry) -> Expression:
+    shape, strides, offset = geometry
     steps = contiguous_strides(tensor.shape, 1)
     axes = [part for axis in zip(shape, strides) for part in _split(*axis, tensor.shape, steps)]
     first = _digits(offset, steps)

@@ -10,7 +10,7 @@ import torch
 from lazyload.core.expression import Expression
 from lazyload.core.manifest import Stored
 from lazyload.core.slicing import reinterpret
-from lazyload.core.views import Geometry, IrregularView, select
+from lazyload.core.views import Geometry, IrregularView, merge_axes, select
 from lazyload.lazy import lock
 from lazyload.lazy.reader import Reader
 from lazyload.planning.requests import Request
@@ -117,6 +117,14 @@ class View(NamedTuple):
         values = memory.empty(shape, buffer.dtype, buffer.device, memory.empty_like(like).stride())
         self.copy_to(values)
         return values
+
+    def expression(self) -> Expression | None:
+        """In the view's own shape. None if the view must be taken from real memory."""
+        tensor = self.buffer.expression_for(self.geometry)
+        try:
+            return tensor and merge_axes(tensor, self.geometry.shape)
+        except IrregularView:
+            return None
 
     @property
     def covers_buffer(self) -> bool:

@@ -34,6 +34,7 @@ _CASTS = {
     "bfloat16": torch.bfloat16,
 }
 _SIMPLE = (int, type(None), type(...), torch.dtype, torch.device, str, bool)
+MAX_PICKS = 1024  # each is a piece
 
 
 def run_fast_path(func: Any, args: Any, kwargs: Any) -> Any:
@@ -93,7 +94,23 @@ def _view(func: Any, view: View, *args: Any, **kwargs: Any) -> Any:
 def _index(view: View, index: Any) -> Any:
     parts = index if type(index) is tuple else (index,)
     is_basic = not any(isinstance(part, (tuple, list, bool)) for part in parts)
-    return _view(Tensor.__getitem__, view, index) if is_basic else None
+    return _view(Tensor.__getitem__, view, index) if is_basic else _pick(view, parts)
+
+
+def _pick(view: View, parts: tuple[Any, ...]) -> View | None:
+    """Slices, and one list of indexes. Only for a contiguous tensor is the result known to be."""
+    lists = [(axis, part) for axis, part in enumerate(parts) if type(part) is not slice]
+    (axis, picks), meta = lists[0], operations.as_meta(view)
+    if len(lists) > 1 or type(picks) is not list or not 0 < len(picks) <= MAX_PICKS:
+        return None
+    if len(parts) > meta.dim() or not meta.is_contiguous():
+        return None
+    length = meta.shape[axis]
+    if not all(type(pick) is int and -length <= pick < length for pick in picks):
+        return None
+    rest = _view(Tensor.__getitem__, view, (*parts[:axis], slice(None), *parts[axis + 1 :]))
+    rows: Any = [operations.narrow(rest, axis, pick % length, 1) for pick in picks]
+    return operations.join(rows, axis, False)
 
 
 def _to(view: View, *args: Any, **kwargs: Any) -> View | None:

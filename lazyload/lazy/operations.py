@@ -95,14 +95,15 @@ def join(views: Sequence[View], axis: int, is_stacked: bool) -> View | None:
     for buffer, _ in views:
         dtype = torch.promote_types(dtype, buffer.dtype) if buffer.dtype is not dtype else dtype
     for buffer, geometry in views:
-        own, tensor = geometry.shape, _expression(buffer, geometry, dtype)
+        own, tensor = geometry.shape, View(buffer, geometry).expression()
+        tensor = tensor and buffer.reader.cast(tensor, dtype)
         is_alike = (buffer.reader, buffer.device, len(own)) == (
             first.reader,
             first.device,
             len(shape),
         )
         is_aligned = (own[:axis], own[axis + 1 :]) == (shape[:axis], shape[axis + 1 :])
-        if not (is_alike and is_aligned and tensor and tensor.shape == own):
+        if not (is_alike and is_aligned and tensor):
             return None
         found.append(tensor)
     whole = concatenate(found, axis)

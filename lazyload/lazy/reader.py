@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import threading
 from collections import defaultdict
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, ClassVar, Sequence
+from weakref import WeakSet
 
 import torch
 
 from lazyload.core.dtypes import DType
-from lazyload.core.expression import Expression, cast, unchecked, views_of
+from lazyload.core.expression import Expression, cast, sources_of, unchecked, views_of
 from lazyload.core.manifest import Record
 from lazyload.core.text import counted, log, size
 from lazyload.engine.engine import ReadOptions
@@ -30,18 +31,24 @@ from lazyload.runtime.sink import TensorSink
 class Reader:
     """With `is_strict`, casts follow load_into's rules. Otherwise they follow torch's."""
 
+    live: ClassVar[WeakSet[Reader]] = WeakSet()
+
     def __init__(
         self, specs: TensorSpecs, options: ReadOptions, progress: Progress, is_strict: bool = False
     ) -> None:
         self.is_strict, self.unknown_operations = is_strict, 0
         self.keeps_rereads = False  # a tensor that operations read twice stays in memory
         self.separates_slices = True  # a slice that is kept gets memory of its own
-        self._specs, self._options, self._progress = specs, options, progress
+        self._specs, self.options, self._progress = specs, options, progress
         self._lock, self._pid = threading.RLock(), os.getpid()
         self.tensors: dict[int, Callable[[], Any]] = {}  # weak references, by their tensors' ids
         self._executor: Executor | None = None
         self._is_closed, self._read_bytes, self._checked_bytes = False, 0, 0
         self._bytes_by_record: dict[Record, int] = defaultdict(int)
+        self.live.add(self)
+
+    def sources(self) -> Sequence[object]:
+        return sources_of([spec.tensor for spec in self._specs.values()])
 
     def fill(self, requests: Sequence[Request], targets: Sequence[torch.Tensor]) -> None:
         """Each target has its request's shape and dtype, and memory that is known to be there."""
@@ -81,6 +88,12 @@ class Reader:
         if records:
             self._use(lambda executor: executor.engine.finish(records))
 
+    def reopen(self) -> None:
+        """Its files have other paths now. What the checksums had summed goes with the engine."""
+        with self._own_lock():
+            self._bytes_by_record.clear()
+            self._drop_executor()
+
     def close(self) -> None:
         """A later read still works, but keeps no file open."""
         with self._own_lock():
@@ -100,7 +113,7 @@ class Reader:
         with self._own_lock():
             if self._executor is None:
                 tensors = distinct(self._specs)
-                self._executor = Executor(tensors, self._options, self._progress, calculate)
+                self._executor = Executor(tensors, self.options, self._progress, calculate)
             try:
                 action(self._executor)
             except BaseException:

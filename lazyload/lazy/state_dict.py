@@ -28,7 +28,7 @@ from lazyload.runtime.dtensor import local_tensor
 class LazyStateDict(Dict[str, torch.Tensor]):
     def __init__(self, specs: TensorSpecs, reader: Reader) -> None:
         with torch.inference_mode(False):
-            made = {spec.name: _lazy_tensor(spec, reader) for spec in distinct(specs)}
+            made = {spec.name: lazy_tensor(spec, reader) for spec in distinct(specs)}
         super().__init__((name, made[spec.name]) for name, spec in specs.items())
         self._reader = reader
         self._metadata: dict[str, Any] = {}  # the modules' versions, which load_state_dict reads
@@ -76,7 +76,7 @@ class LazyStateDict(Dict[str, torch.Tensor]):
         return OrderedDict, (), {"_metadata": self._metadata}, None, iter(self.items())
 
 
-def _lazy_tensor(spec: TensorSpec, reader: Reader) -> LazyTensor:
+def lazy_tensor(spec: TensorSpec, reader: Reader) -> LazyTensor:
     name, shape = spec.name, spec.shape
     buffer = Buffer(reader, name, spec.tensor, devices.torch_dtype(spec.dtype, name), devices.CPU)
     return LazyTensor(View(buffer, Geometry(shape, dense_strides(shape), 0)))

@@ -17,9 +17,9 @@ from lazyload.distributed.group import may_have_neighbours
 from lazyload.engine.engine import Engine
 from lazyload.engine.progress import show_progress
 from lazyload.lazy.reader import Reader
-from lazyload.patching.held_files import HeldPath
 from lazyload.planning.specs import TensorSpecs, distinct_bytes
 from lazyload.runtime import devices
+from lazyload.storage.held import HeldPath
 
 if TYPE_CHECKING:
     from lazyload.api.options import Options
@@ -67,8 +67,8 @@ class FileReader(Reader):
     def check(self, names: Iterable[str]) -> None:
         """Reads these against their checksums, since nothing sees a mapped tensor being read."""
         specs = [self._specs[name] for name in names]
-        if specs and self._options.verify:
-            with Engine(specs, self._options, self._progress) as engine:
+        if specs and self.options.verify:
+            with Engine(specs, self.options, self._progress) as engine:
                 engine.finish()
 
     def _map(self, tensor: Expression, dtype: torch.dtype, itemsize: int) -> torch.Tensor | None:

@@ -26,10 +26,10 @@ from lazyload.core.views import Geometry
 from lazyload.errors import CheckpointError
 from lazyload.integrations.patches import by_name, patch_of
 from lazyload.lazy.buffer import Buffer
-from lazyload.patching.held_files import HeldPath
 from lazyload.patching.storages import NotStreamable, SavedStorage, read_storages
 from lazyload.patching.tensors import Tensors, empty_storage, lazy_tensor
 from lazyload.runtime import devices, memory, torch_private
+from lazyload.storage.held import HeldPath
 from lazyload.storage.reader import Reader
 
 if TYPE_CHECKING:
