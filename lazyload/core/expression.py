@@ -5,6 +5,7 @@ Each node starts with its dtype, shape and size, as `Stored` does. Equal nodes h
 
 from __future__ import annotations
 
+from itertools import accumulate
 from math import prod
 from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence, Union
 
@@ -34,14 +35,40 @@ class Cast(NamedTuple):
     is_checked: bool  # a value that does not fit is an error; otherwise it becomes what torch gives
 
 
+class Number(NamedTuple):
+    value: float
+    text: str  # Python takes 0.0 for -0.0, and 1 for 1.0
+
+
+class Step(NamedTuple):
+    operator: str  # torch's name for it, or "to" for a cast alone
+    dtype: DType  # of its result, to which its tensors are cast first
+    inputs: tuple[int | Number, ...]  # an int is the index of an earlier term
+    alpha: Number | None = None
+
+
 class Arithmetic(NamedTuple):
-    """An operator applied from left to right, to a tensor and then to tensors or numbers."""
+    """The last of its terms, which are tensors of its shape and steps on earlier terms.
+
+    It is flat, so that a long sum needs no recursion, and what is used twice stands in it once.
+    """
 
     dtype: DType
     shape: Shape
     nbytes: int
-    operator: str  # torch's name for it
-    operands: tuple[Expression | float, ...]
+    terms: tuple[Expression | Step, ...]
+
+    def last_uses(self) -> dict[int, int]:
+        """For each term but the last, the last step that takes it."""
+        steps = [(at, term) for at, term in enumerate(self.terms) if type(term) is Step]
+        return {own: at for at, step in steps for own in step.inputs if type(own) is int}
+
+    def working_bytes(self) -> int:
+        """For one element: the most that the terms which wait for a step take at a time."""
+        changes = [term.dtype.itemsize for term in self.terms] + [0]
+        for own, at in self.last_uses().items():
+            changes[at + 1] -= self.terms[own].dtype.itemsize
+        return max(accumulate(changes))
 
 
 class Result(NamedTuple):
@@ -111,8 +138,52 @@ def cast(tensor: Expression, dtype: DType, is_checked: bool = True) -> Expressio
     return Cast(dtype, tensor.shape, nbytes, tensor, is_checked)
 
 
-def arithmetic(operator: str, first: Expression, *others: Expression | float) -> Arithmetic:
-    return Arithmetic(*first[:3], operator, (first, *others))
+def arithmetic(operator: str, first: Expression, *others: Expression | float) -> Expression:
+    """From left to right, in the dtype of the first."""
+    for other in others:
+        first = operate(operator, first.dtype, (first, other))
+    return first
+
+
+def operate(
+    operator: str, dtype: DType, operands: Sequence[Expression | float], alpha: float | None = None
+) -> Arithmetic:
+    """One operation, on one or two tensors of one shape and on numbers."""
+    tensors = {at: own for at, own in enumerate(operands) if isinstance(own, tuple)}
+    parts = {at: _terms_of(own) for at, own in tensors.items()}
+    first, *others = sorted(parts, key=lambda at: -len(parts[at]))  # so that few results wait
+    terms, indexes = list(parts[first]), {first: len(parts[first]) - 1}
+    for at in others:
+        known = {term: index for index, term in enumerate(terms)}
+        moved: list[int] = []
+        for term in parts[at]:
+            if type(term) is Step:
+                inputs = (moved[own] if type(own) is int else own for own in term.inputs)
+                term = term._replace(inputs=tuple(inputs))
+            moved.append(known.setdefault(term, len(terms)))
+            if moved[-1] == len(terms):
+                terms.append(term)
+        indexes[at] = moved[-1]
+    given = [indexes[at] if at in tensors else _number(own) for at, own in enumerate(operands)]
+    step = Step(operator, dtype, tuple(given), None if alpha is None else _number(alpha))
+    shape = tensors[first].shape
+    return Arithmetic(dtype, shape, prod(shape) * dtype.itemsize, (*terms, step))
+
+
+def _terms_of(tensor: Expression) -> tuple[Expression | Step, ...]:
+    source = tensor
+    while type(source) is Cast:
+        source = source.source
+    if type(source) is not Arithmetic:
+        return (tensor,)
+    if type(tensor) is not Cast:
+        return source.terms
+    terms = _terms_of(tensor.source)
+    return (*terms, Step("to", tensor.dtype, (len(terms) - 1,)))
+
+
+def _number(value: Any) -> Number:
+    return Number(value, repr(value))
 
 
 def quantized(source: Expression, quantizer: Quantizer, result: Result) -> Quantized:
@@ -148,7 +219,7 @@ def operands_of(tensor: Expression) -> Sequence[Expression]:
     if isinstance(tensor, (Cast, Quantized)):
         return (tensor.source,)
     if isinstance(tensor, Arithmetic):
-        return [operand for operand in tensor.operands if isinstance(operand, tuple)]
+        return [term for term in tensor.terms if not isinstance(term, Step)]
     if isinstance(tensor, Joined):
         pieces = tensor.pieces
         return list(pieces.vectors()) if type(pieces) is Flat else [own for _, own in pieces]
@@ -161,8 +232,9 @@ def map_operands(
     """For the nodes that work element by element, so that a box of one is made of boxes."""
     if isinstance(tensor, Cast):
         return cast(change(tensor.source), tensor.dtype, tensor.is_checked)
-    operands: Any = [change(own) if isinstance(own, tuple) else own for own in tensor.operands]
-    return arithmetic(tensor.operator, *operands)
+    terms: Any = tuple([own if isinstance(own, Step) else change(own) for own in tensor.terms])
+    shape = terms[0].shape
+    return Arithmetic(tensor.dtype, shape, prod(shape) * tensor.dtype.itemsize, terms)
 
 
 def unchecked(tensor: Expression) -> Expression:

@@ -8,7 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from math import prod
 from typing import Callable, Generator, Iterator, NamedTuple, Sequence, Tuple
 
-from lazyload.core.expression import Expression, Joined, Quantized, operands_of, quantized
+from lazyload.core.expression import (
+    Arithmetic,
+    Expression,
+    Joined,
+    Quantized,
+    operands_of,
+    quantized,
+)
 from lazyload.core.extension import native
 from lazyload.core.limits import MIB
 from lazyload.core.manifest import Stored
@@ -121,6 +128,8 @@ def _element_bytes(tensor: Expression) -> int:
     if type(tensor) is Quantized:  # it is cut from whole rows
         (whole,) = _inputs(tensor)
         return own + -(-whole.nbytes // prod(tensor.shape))
+    if type(tensor) is Arithmetic:
+        own = tensor.working_bytes()
     return own + max(map(_element_bytes, _inputs(tensor)), default=0)
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Iterator
+from typing import Any, Iterator
 
 import torch
 
-from lazyload.core.expression import Arithmetic, Cast, Joined, Quantized
+from lazyload.core.expression import Arithmetic, Cast, Joined, Quantized, Step
 from lazyload.core.strides import box_at
 from lazyload.engine.staging import Block
 from lazyload.runtime.cast import check_range
@@ -24,14 +24,38 @@ def calculate(name: str, block: Block, operands: Iterator[Block]) -> None:
             check_range(name, source, result.dtype)
         result.copy_(source)
     elif isinstance(node, Arithmetic):
-        apply = getattr(result.copy_(next(values)), f"{node.operator}_")
-        for operand in node.operands[1:]:
-            apply(next(values) if isinstance(operand, tuple) else operand)
+        _work_out(node, values, result)
     elif isinstance(node, Quantized):
         copy_bits(next(values)[box_at(node.origin, node.shape)], result)
     elif isinstance(node, Joined):
         for (origin, piece), own in zip(node.pieces, values):
             copy_bits(own, result[box_at(origin, piece.shape)])
+
+
+def _work_out(node: Arithmetic, operands: Iterator[torch.Tensor], result: torch.Tensor) -> None:
+    """Each step is the call that eager torch would make, so it rounds in the same way."""
+    last_uses = node.last_uses()
+    operand, staged = -1, result  # the term that lies in the last operand's buffer, and that
+    values: dict[int, torch.Tensor] = {}  # of the terms that are still needed
+    for at, term in enumerate(node.terms):
+        if not isinstance(term, Step):
+            if operand in values:
+                values[operand] = values[operand].clone()
+            operand, staged = at, next(operands)
+            values[at] = staged
+            continue
+        dtype = torch_dtype(term.dtype, "A tensor")
+        inputs = [values[own].to(dtype) if isinstance(own, int) else own[0] for own in term.inputs]
+        spent = [values.pop(own) for own in set(term.inputs) if last_uses.get(own) == at]
+        if term.operator == "to":
+            values[at] = inputs[0]
+            continue
+        settings: dict[str, Any] = {"alpha": term.alpha.value} if term.alpha else {}
+        spare = [own for own in spent if own.dtype is dtype] if at in last_uses else [result]
+        if spare:
+            settings["out"] = spare[0]
+            operand = at if spare[0] is staged else operand
+        values[at] = getattr(torch, term.operator)(*inputs, **settings)
 
 
 def as_tensor(block: Block) -> torch.Tensor:
