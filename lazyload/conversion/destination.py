@@ -16,6 +16,7 @@ from lazyload.formats.stamp import Stamp
 from lazyload.layouts import converted, deepspeed, megatron
 from lazyload.layouts.huggingface.files import ADAPTER, DIFFUSERS, MODEL, index_file
 from lazyload.storage.local import LOCAL
+from lazyload.storage.names import WORK_FOLDER
 
 _WEIGHTS = re.compile(
     rf"({MODEL}|{DIFFUSERS}|{ADAPTER})(-\d{{5}}-of-\d{{5}})?\.safetensors|{converted.RANK_FILE}"
@@ -33,6 +34,7 @@ class Destination:
     # What makes a loader see the checkpoint: an index, `latest`, or model_index.json.
     indexes: dict[str, Source | bytes] = field(default_factory=dict)
     stems: dict[str, str] = field(default_factory=dict)  # by each folder that gets a model
+    keeps_others: bool = False  # an adapter may join its base, and a model its trainer's steps
 
     @property
     def folder(self) -> Path:
@@ -41,7 +43,7 @@ class Destination:
     @property
     def work_folder(self) -> Path:
         prefix = f".{self.path.name[:200]}" if self.is_file else ""
-        return self.folder / f"{prefix}{converted.WORK_FOLDER}"
+        return self.folder / f"{prefix}{WORK_FOLDER}"
 
     @property
     def names(self) -> list[str]:
@@ -71,20 +73,21 @@ class Destination:
 
     def _earlier_in(self, folder: Path, stem: str, keep: Collection[Path]) -> Iterator[Path]:
         """Of another library's names and of other steps, only files that lazyload wrote."""
-        weights, stems = set(), {stem}
+        weights, stems, replaces_others = set(), {stem}, not self.keeps_others
         for path in set(folder.glob("*")) - {self.folder / name for name in self.side_files}:
             match = _WEIGHTS.fullmatch(path.name)
-            if match and (match[1] in (None, stem) or read_stamp(path)):
+            if match and (match[1] in (None, stem) or (replaces_others and read_stamp(path))):
                 weights.add(path)
                 stems.add(match[1] or stem)
         steps = {(self.folder / name).parent for name in self.weights}
-        for path in folder.glob("*/mp_rank_*"):
+        for path in folder.glob("*/mp_rank_*") if replaces_others else ():
             is_rank = re.fullmatch(deepspeed.RANK_FILE, path.name)
             if is_rank and (path.parent in steps or read_stamp(path)):
                 weights.add(path)
         weights.difference_update(keep)
         rewritten = {self.folder / name for name in self.indexes}
-        for name in ("latest", megatron.TRACKER, *map(index_file, sorted(stems))):
+        trackers = ("latest", megatron.TRACKER) if replaces_others else ()
+        for name in (*trackers, *map(index_file, sorted(stems))):
             if (folder / name).is_file() and (weights or folder / name not in rewritten):
                 yield folder / name
         yield from sorted(weights)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Callable, Iterator
 
 from lazyload.conversion.destination import Destination, file_state
+from lazyload.conversion.switch import switch, sync_parents
 from lazyload.conversion.work_folder import FINISHED, LOCK, PARTIAL, WorkFolder
 from lazyload.core.limits import MIB
 from lazyload.core.manifest import Source
@@ -102,7 +103,6 @@ class Transaction:
                     write(str(path))
 
     def commit(self) -> None:
-        """Old weights go first and new ones come last, so none loads with the wrong config."""
         destination, folder = self.destination, self.destination.folder
         with self.work.mutex():
             names = sorted(destination.side_files, key=_is_weights)  # an adapter after its config
@@ -116,20 +116,27 @@ class Transaction:
                     "program or by a process of this job whose source has other values. Give all "
                     "processes one source, and run the same command again."
                 )
-            # A lone file is replaced in one rename. Deleting takes long, so it is left for later.
-            for path in [] if destination.is_file else earlier:
-                os.replace(path, self.work.new_path(".old"))
-                if path.parent != folder and not any(path.parent.iterdir()):
-                    path.parent.rmdir()
-            for name, path in moves.items():
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                os.replace(path, folder / name)
-            for parent in {folder, *((folder / name).parent for name in moves)}:
-                _sync_folder(parent)
+            outgoing = [str(path.relative_to(folder)) for path in earlier]
+            if destination.is_file:
+                self._rename(moves, [])
+            elif not switch(self.work.path, moves, outgoing):
+                self._rename(moves, earlier)
 
     def is_committed(self) -> bool:
         exist = all((self.destination.folder / name).exists() for name in self.destination.names)
         return exist and all(map(self._is_placed, self._waiting))
+
+    def _rename(self, moves: dict[str, Path], earlier: list[Path]) -> None:
+        """Old weights go first and new ones come last, so none loads with the wrong config."""
+        folder = self.destination.folder
+        for path in earlier:
+            os.replace(path, self.work.new_path(".old"))  # deleting takes long, so it comes later
+            with suppress(OSError):  # unless it is empty now
+                path.parent.rmdir()
+        for name, path in moves.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            os.replace(path, folder / name)
+        sync_parents(folder, moves)
 
     def _is_finished(self, name: str) -> bool:
         return self._is_waiting(name) or self._is_placed(name)  # in the order that it moves
@@ -172,7 +179,7 @@ class Transaction:
         if status.f_blocks and needed > free_bytes:  # some network file systems report nothing
             raise CheckpointError(
                 f"{destination.path} needs {size(needed)} of disk space, and {size(free_bytes)} is "
-                "free. Free some, or choose another disk, and run the same command again."
+                "free. Free some, or choose another disk, and run it again."
             )
 
     def _copy(self, content: Source | bytes) -> Path:
@@ -190,10 +197,3 @@ class Transaction:
 
 def _is_weights(name: str) -> bool:
     return re.fullmatch(WEIGHTS_FILE, name) is not None
-
-
-def _sync_folder(path: Path) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    with suppress(OSError):  # not every file system syncs folders
-        os.fsync(fd)
-    os.close(fd)

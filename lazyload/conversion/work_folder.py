@@ -15,6 +15,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, Iterable, Iterator
 
+from lazyload.conversion.switch import finish_switch
 from lazyload.errors import CheckpointError
 
 MUTEX, CLAIM, LOCK, PARTIAL, FINISHED = "mutex", ".claim", ".lock", ".part", ".done"
@@ -39,11 +40,13 @@ class WorkFolder:
                 others = self._claims()
                 if not all(other.name.startswith(prefix) for other in others):
                     raise CheckpointError(
-                        f"{destination} is being written by another conversion, so this one has "
-                        "changed nothing. Wait for that one to end, or choose another destination."
+                        f"{destination} is being written by another conversion or save, so this "
+                        "one has changed nothing. Wait for that one to end, or choose another "
+                        "destination. Of ranks with the same state, let one save it, or pass group."
                     )
                 if not others and (self.has_locks or job is None):
                     self.was_interrupted = is_abandoned or bool(self._files())
+                    finish_switch(self.path)
                     _remove(p for p in self._files() if not keep_finished or p.suffix != FINISHED)
                 if self.has_locks:
                     held.enter_context(self.lock(claim.name))
@@ -77,6 +80,7 @@ class WorkFolder:
         """Without locks a file stands in for it, which is ignored once its owner seems dead."""
         if self.has_locks:
             with self.lock(MUTEX):
+                finish_switch(self.path)  # the last owner may have been killed
                 yield
             return
         marker = self.path / "busy"
@@ -87,6 +91,7 @@ class WorkFolder:
                 break
             time.sleep(POLL_SECONDS)
         try:
+            finish_switch(self.path)
             yield
         finally:
             marker.unlink(missing_ok=True)
@@ -104,6 +109,7 @@ class WorkFolder:
 
     def _leave(self, has_succeeded: bool, made: list[Path]) -> None:
         """After an error the folder stays, if there may be something to resume."""
+        finish_switch(self.path)
         _remove(path for path in self._files() if has_succeeded or path.suffix == LOCK)
         if has_succeeded or not self.was_interrupted:
             (self.path / MUTEX).unlink(missing_ok=True)

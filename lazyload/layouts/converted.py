@@ -16,8 +16,8 @@ from lazyload.layouts import neox_settings
 from lazyload.layouts.base import Layout, Query, count_ranks, nearest, unite
 from lazyload.rules import Rule
 from lazyload.storage.base import Folder
+from lazyload.storage.names import WORK_FOLDER
 
-WORK_FOLDER = ".lazyload-unfinished"
 RANK_FILE = r"rank-(\d{5})-of-(\d{5})\.safetensors"
 
 
@@ -28,8 +28,8 @@ def rank_file(rank: int, world_size: int) -> str:
 def refuse_unfinished(folder: Folder) -> None:
     if folder.has(WORK_FOLDER):
         raise CheckpointError(
-            f"{folder.path} is incomplete: the conversion that writes it has not finished. Run the "
-            "same `lazyload convert` command again; it resumes."
+            f"{folder.path} is incomplete: the conversion or save that writes it has not finished. "
+            "Run it again; `lazyload convert` resumes."
         )
 
 

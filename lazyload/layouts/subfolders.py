@@ -11,8 +11,8 @@ from lazyload.core.text import listing
 from lazyload.core.training_state import is_training_key
 from lazyload.errors import CheckpointError, NoWeights, RemoteError
 from lazyload.layouts.base import CONFIG_FILES, Layout, Query
-from lazyload.layouts.converted import WORK_FOLDER
 from lazyload.storage.base import Folder
+from lazyload.storage.names import WORK_FOLDER
 
 STEP = r"checkpoint[-_](\d{1,18})"  # of transformers' Trainer, and of accelerate
 MAX_SEARCHED = 32

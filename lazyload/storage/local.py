@@ -14,6 +14,7 @@ from lazyload.core.limits import KIB
 from lazyload.core.manifest import Extent, Source
 from lazyload.errors import CheckpointError, inaccessible
 from lazyload.storage.base import OpenFile, Storage, join_ranges
+from lazyload.storage.names import WORK_FOLDER
 
 MAX_GAP_BYTES = 16 * KIB
 END_BYTES = 128 * KIB
@@ -21,8 +22,8 @@ END_BYTES = 128 * KIB
 
 class LocalStorage(Storage):
     def list(self, path: str) -> Iterable[str]:
-        with _reading(path):
-            return os.listdir(path)
+        with _reading(path), os.scandir(path) as entries:
+            return [e.name for e in entries if not (e.is_symlink() and _is_placeholder(e.path))]
 
     def stat(self, path: str) -> Source:
         with _reading(path):
@@ -38,7 +39,7 @@ class LocalStorage(Storage):
         return os.path.isdir(path)
 
     def exists(self, path: str) -> bool:
-        return os.path.lexists(path)
+        return os.path.lexists(path) and not _is_placeholder(path)
 
     def is_on_network(self, path: str) -> bool:
         return native.is_on_network(os.fsencode(path))
@@ -99,6 +100,13 @@ class _LocalFile(OpenFile):
     def _advise(self, offset: int, nbytes: int, advice: int) -> None:
         with suppress(OSError):
             os.posix_fadvise(self._fd, offset, nbytes, advice)
+
+
+def _is_placeholder(path: str) -> bool:
+    """While a folder is replaced, a name that only its other version has leads nowhere."""
+    with suppress(OSError):
+        return f"{WORK_FOLDER}/" in os.readlink(path) and not os.path.exists(path)
+    return False
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 MAX_FILE_NAME_BYTES = 255  # what Linux's file systems take
+WORK_FOLDER = ".lazyload-unfinished"  # where files are written before they go in place
 
 
 def is_safe_name(name: object, *, nested: bool = False, listed: bool = False) -> bool:

@@ -205,7 +205,7 @@ lazyload.convert(sys.argv[1], sys.argv[2], format=sys.argv[3], world_size=2, for
 def test_a_kill_at_every_step_and_then_the_same_command(source, out, tmp_path, format, replacing):
     lazyload.convert(source, tmp_path / "fresh", format=format, world_size=2)
     old_source = save_glm(tmp_path / "old", whole_glm(seed=1), 2)
-    for step in range(99):
+    for step in range(199):
         shutil.rmtree(out, ignore_errors=True)
         if replacing:
             lazyload.convert(old_source, out, format=format)
@@ -216,6 +216,7 @@ def test_a_kill_at_every_step_and_then_the_same_command(source, out, tmp_path, f
         try:
             ranks = [load(out, rank, verify=False) for rank in range(2)]
         except CheckpointError:
+            assert not replacing
             ranks = []
         name = "transformer.final_layernorm.bias"
         seed = int(
@@ -226,7 +227,7 @@ def test_a_kill_at_every_step_and_then_the_same_command(source, out, tmp_path, f
         lazyload.convert(source, out, format=format, world_size=2, force=replacing)
         assert files_in(out) == files_in(tmp_path / "fresh")
         assert not list(out.glob(".*"))
-    assert 15 < step < 98
+    assert 15 < step < 198
 
 
 def fill_disk_at_third_file(monkeypatch):
