@@ -78,23 +78,32 @@ std::vector<Checksum> Engine::run(const std::vector<u64>& copies, std::vector<Sp
 std::vector<Checksum> Engine::quantize(const std::vector<u64>& descriptors, Sink& sink,
                                        const ProgressCallback& progress) {
   check_process();
-  std::vector<Matrix> matrices, refetched;
+  const u64 band_bytes = std::min(ring_.slot_bytes(), 1 * MiB);
+  const u64 large_bytes = std::min(settings_.buffer_bytes / 2, kMaxBandBytes);
+  std::vector<Matrix> matrices, tall, refetched;
+  u64 tall_bytes = band_bytes;
   std::vector<Span> destinations;
   size_t limit = ring_.slots() / 2;
   for (Matrix& matrix : decode_matrices(descriptors)) {
-    const u64 nbytes = matrix.values_to ? matrix.rows * matrix.columns * matrix.bits / 8 : 0;
+    const u64 nbytes = matrix.values_to ? matrix.code_bytes(matrix.rows) : 0;
     destinations.push_back({matrix.values_to, matrix.values_to + nbytes});
     const size_t requests = settings_.max_requests(), per_row = panels_per_row(matrix);
     if (sources_.has_remote()) {
       limit = std::min(limit, per_row && per_row <= requests ? requests / per_row : requests);
     }
-    (sources_.has_remote() && is_transposed(matrix) ? refetched : matrices)
+    const bool is_tall = matrix.group_rows > std::max<u64>(band_bytes / matrix.row_bytes(), 1);
+    if (is_tall) tall_bytes = std::max(tall_bytes, matrix.group_rows * matrix.row_bytes());
+    (sources_.has_remote() && is_transposed(matrix) ? refetched
+     : is_tall                                      ? tall
+                                                    : matrices)
         .push_back(std::move(matrix));
   }
   sink.prepare(ring_, destinations);
-  quantize(matrices, std::min(ring_.slot_bytes(), 1 * MiB), limit, sink, progress);
+  quantize(matrices, band_bytes, limit, sink, progress);
+  // Rows that share scales are read once if they are held together, by fewer workers.
+  tall_bytes = std::min(tall_bytes, large_bytes);
+  quantize(tall, tall_bytes, std::min<size_t>(limit, large_bytes / tall_bytes), sink, progress);
   // No page cache keeps what one band has fetched for the next, so these get few, large bands.
-  const u64 large_bytes = std::min(settings_.buffer_bytes / 2, kMaxBandBytes);
   quantize(refetched, large_bytes, std::min<size_t>(limit, 2), sink, progress);
   return crcs_.take_completed();
 }

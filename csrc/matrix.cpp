@@ -6,44 +6,78 @@
 namespace lazyload {
 namespace {
 
-constexpr u64 kMatrixFields = 8, kPanelFields = 8;
-constexpr u64 kMaxRowsPerBand = 1024;  // their scales fit any stage
+constexpr u64 kMatrixFields = 10, kPanelFields = 8;
+constexpr u64 kMaxRowsPerBand = 1024;
+// A group that is not a whole row has this many columns, so any multiple of it is a clean cut.
+constexpr u64 kGroupColumns = 128;
 
-struct Scale {
-  u8 half[2];
-  float divisor;
-};
-
-Scale scale_for(const Matrix& matrix, u32 largest_bits) {
-  if (largest_bits >= kInfinity) throw ValueFault{ValueFault::kNotFinite, matrix.tag};
-  Scale scale;
-  u8* wide = reinterpret_cast<u8*>(&scale.divisor);
-  std::memcpy(wide, &largest_bits, 4);
-  scale.divisor /= matrix.bits == 8 ? 127.0f : 7.0f;
-  if (!scalar_kernels().cast(Type::kFloat16, scale.half, Type::kFloat32, wide, 1)) {
-    throw ValueFault{ValueFault::kScaleOverflow, matrix.tag};
-  }
-  scalar_kernels().cast(Type::kFloat32, wide, Type::kFloat16, scale.half, 1);
-  if (scale.divisor == 0) scale.divisor = INFINITY;
-  return scale;
+Type scale_type(const Matrix& matrix) {
+  return is_glms(matrix.code) ? Type::kFloat16 : matrix.type;
 }
+
+// The scales of one row of groups.
+class Scales {
+ public:
+  explicit Scales(const Matrix& matrix)
+      : matrix_(matrix), largest_(matrix.columns / matrix.group_columns), divisors_(size()) {}
+
+  u64 size() const { return largest_.size(); }
+  const float* divisors() const { return divisors_.data(); }
+
+  void observe(const u8* from, Span columns) {
+    const u64 count = std::min(columns.size(), matrix_.group_columns);
+    kernels().largest(&largest_[columns.begin / matrix_.group_columns], matrix_.type, from,
+                      columns.size() / count, count);
+  }
+
+  // Writes the scales of what was observed, and starts anew.
+  void finish(u8* to) {
+    const Code code = matrix_.code;
+    const Type type = scale_type(matrix_);
+    if (*std::max_element(largest_.begin(), largest_.end()) >= kInfinity) {
+      throw ValueFault{ValueFault::kNotFinite, matrix_.tag};
+    }
+    u8* wide = static_cast<u8*>(std::memcpy(divisors_.data(), largest_.data(), 4 * size()));
+    std::fill(largest_.begin(), largest_.end(), 0);
+    for (float& each : divisors_) each /= (highest(code) - lowest(code)) / 2;
+    if (!kernels().cast(type, to, Type::kFloat32, wide, size())) {
+      throw ValueFault{ValueFault::kScaleOverflow, matrix_.tag};
+    }
+    kernels().cast(Type::kFloat32, wide, type, to, size());
+    if (std::find(divisors_.begin(), divisors_.end(), 0.0f) == divisors_.end()) return;
+    // GLM keeps a scale of 0, with codes of 0. The others store the type's epsilon in its place.
+    const float epsilon = type == Type::kBfloat16  ? 0x1p-7f
+                          : type == Type::kFloat16 ? 0x1p-10f
+                                                   : 0x1p-23f;
+    std::replace(divisors_.begin(), divisors_.end(), 0.0f, is_glms(code) ? INFINITY : epsilon);
+    if (!is_glms(code)) kernels().cast(type, to, Type::kFloat32, wide, size());
+  }
+
+ private:
+  const Matrix& matrix_;
+  std::vector<u32> largest_;
+  std::vector<float> divisors_;
+};
 
 // Collects results that follow each other in the destination, so that they are put at once.
 class Output {
  public:
   Output(Channel& channel, u64 to, u64 nbytes) : channel_(channel), to_(to), left_bytes_(nbytes) {}
 
-  void quantize(const Matrix& matrix, const u8* from, u64 count, float divisor) {
-    while (count > 0) {
+  void quantize(const Matrix& matrix, const u8* from, Span columns, const float* divisors) {
+    const u64 bits = code_bits(matrix.code);
+    while (!columns.empty()) {
       if (filled_bytes_ == 0) {
-        stage_bytes_ = std::min(left_bytes_, channel_.stage_bytes());
+        stage_bytes_ = std::min(left_bytes_, round_down(channel_.stage_bytes(), kGroupColumns));
         stage_ = channel_.stage(stage_bytes_);
       }
-      const u64 part = std::min(count, (stage_bytes_ - filled_bytes_) * 8 / matrix.bits);
-      kernels().quantize(matrix.bits, stage_ + filled_bytes_, matrix.type, from, part, divisor);
-      filled_bytes_ += part * matrix.bits / 8;
+      const u64 part = std::min(columns.size(), (stage_bytes_ - filled_bytes_) * 8 / bits);
+      const u64 count = std::min(part, matrix.group_columns);
+      kernels().quantize(matrix.code, stage_ + filled_bytes_, matrix.type, from, part / count,
+                         count, divisors + columns.begin / matrix.group_columns);
+      filled_bytes_ += part * bits / 8;
       from += part * float_bytes(matrix.type);
-      count -= part;
+      columns.begin += part;
       if (filled_bytes_ < stage_bytes_) continue;
       channel_.put(stage_, {0, to_, stage_bytes_});
       to_ += stage_bytes_;
@@ -58,6 +92,14 @@ class Output {
   u8* stage_ = nullptr;
   u64 stage_bytes_ = 0, filled_bytes_ = 0;
 };
+
+void put_in_stages(Channel& channel, const std::vector<u8>& bytes, u64 to) {
+  for (u64 at = 0; at < bytes.size(); at += channel.stage_bytes()) {
+    const u64 nbytes = std::min<u64>(channel.stage_bytes(), bytes.size() - at);
+    u8* staged = static_cast<u8*>(std::memcpy(channel.stage(nbytes), &bytes[at], nbytes));
+    channel.put(staged, {0, to + at, nbytes});
+  }
+}
 
 }  // namespace
 
@@ -101,15 +143,28 @@ std::vector<Matrix> decode_matrices(const std::vector<u64>& descriptors) {
   for (size_t at = 0; at < descriptors.size();) {
     const u64* fields = &descriptors[at];
     const u64 left = descriptors.size() - at;
-    require(left >= kMatrixFields && fields[7] <= (left - kMatrixFields) / kPanelFields,
+    require(left >= kMatrixFields && fields[9] <= (left - kMatrixFields) / kPanelFields,
             "the list of matrices is cut off");
+    Matrix matrix{fields[0],
+                  fields[1],
+                  static_cast<Type>(fields[2]),
+                  static_cast<Code>(fields[3]),
+                  fields[4],
+                  fields[5],
+                  fields[6],
+                  fields[7],
+                  static_cast<u32>(fields[8]),
+                  {}};
+    const bool has_whole_groups =
+        matrix.group_columns == matrix.columns ||
+        (matrix.group_columns == kGroupColumns && matrix.columns % kGroupColumns == 0);
     require(fields[2] >= u64(Type::kFloat16) && fields[2] <= u64(Type::kFloat32) &&
-                (fields[3] == 8 || fields[3] == 4) && fields[1] > 0 &&
-                is_small(fields[0], fields[1]) && fields[1] * fields[3] % 8 == 0,
+                fields[3] <= u64(Code::kFloat8) && matrix.columns > 0 &&
+                is_small(matrix.rows, matrix.columns) &&
+                matrix.columns * code_bits(matrix.code) % 8 == 0 && has_whole_groups &&
+                matrix.group_rows >= 1 && matrix.group_rows <= kMaxRowsPerBand,
             "a matrix can't be quantized");
-    Matrix matrix{fields[0], fields[1], static_cast<Type>(fields[2]), static_cast<int>(fields[3]),
-                  fields[4], fields[5], static_cast<u32>(fields[6]),  {}};
-    at += kMatrixFields + kPanelFields * fields[7];
+    at += kMatrixFields + kPanelFields * fields[9];
     for (fields += kMatrixFields; fields < descriptors.data() + at; fields += kPanelFields) {
       const Panel panel{fields[0],
                         {fields[1], fields[1] + fields[2]},
@@ -130,8 +185,9 @@ std::vector<Matrix> decode_matrices(const std::vector<u64>& descriptors) {
 std::vector<Band> cut_into_bands(const std::vector<Matrix>& matrices, u64 scratch_bytes) {
   std::vector<Band> bands;
   for (const Matrix& matrix : matrices) {
-    const u64 fitting = scratch_bytes / (matrix.columns * float_bytes(matrix.type));
-    const u64 step = std::clamp<u64>(fitting, 1, kMaxRowsPerBand);
+    const u64 fitting = scratch_bytes / matrix.row_bytes();
+    const u64 step =
+        round_down(std::clamp<u64>(fitting, matrix.group_rows, kMaxRowsPerBand), matrix.group_rows);
     for (u64 row = 0; row < matrix.rows; row += step) {
       bands.push_back({&matrix, {row, std::min(row + step, matrix.rows)}});
     }
@@ -141,37 +197,48 @@ std::vector<Band> cut_into_bands(const std::vector<Matrix>& matrices, u64 scratc
 
 void quantize_band(const Band& band, u64 scratch_bytes, const Gather& gather, Channel& channel) {
   const Matrix& matrix = *band.matrix;
-  const u64 columns = matrix.columns, packed_bytes = columns * matrix.bits / 8;
-  const u64 capacity = scratch_bytes / float_bytes(matrix.type);
-  Output output(channel, matrix.values_to + band.rows.begin * packed_bytes,
-                band.rows.size() * packed_bytes);
-  u8 scales[2 * kMaxRowsPerBand];
-  // A row that does not fit is read twice: for its scale, and for its values.
-  const u8* row = columns <= capacity ? gather(band.rows, {0, columns}) : nullptr;
-  const auto for_each_part = [&](auto use) {
-    for (u64 at = 0; at < columns; at += capacity) {
-      const Span part{at, std::min(at + capacity, columns)};
-      use(row ? row : gather(band.rows, part), part.size());
+  const u64 columns = matrix.columns, fitting = scratch_bytes / matrix.row_bytes();
+  // Groups that do not fit are read twice, in parts: for their scales, and for their values.
+  const u64 part_columns =
+      fitting ? columns : round_down(scratch_bytes / float_bytes(matrix.type), kGroupColumns);
+  Span held;
+  const u8* data = nullptr;
+  const auto for_each_part = [&](Span rows, auto use) {
+    for (u64 row = rows.begin; row < rows.end; ++row) {
+      for (u64 at = 0; at < columns; at += part_columns) {
+        const Span part{at, std::min(at + part_columns, columns)};
+        if (!fitting || row < held.begin || row >= held.end) {
+          held = band.rows.clip({row, row + std::max<u64>(fitting, 1)});
+          data = gather(held, part);
+        }
+        use(data + (row - held.begin) * matrix.row_bytes(), part);
+      }
     }
   };
-  for (u64 n = 0; n < band.rows.size(); ++n) {
-    u32 largest = 0;
-    for_each_part([&](const u8* from, u64 count) {
-      largest = std::max(largest, kernels().largest(matrix.type, from, count));
+
+  Output output(channel, matrix.values_to + matrix.code_bytes(band.rows.begin),
+                matrix.code_bytes(band.rows.size()));
+  Scales scales(matrix);
+  const u64 scale_bytes = scales.size() * float_bytes(scale_type(matrix));
+  std::vector<u8> stored;
+  for (u64 row = band.rows.begin; row < band.rows.end; row += matrix.group_rows) {
+    const Span rows = band.rows.clip({row, row + matrix.group_rows});
+    for_each_part(rows, [&](const u8* from, Span part) { scales.observe(from, part); });
+    stored.resize(stored.size() + scale_bytes);
+    scales.finish(&stored[stored.size() - scale_bytes]);
+    if (!matrix.values_to) continue;
+    for_each_part(rows, [&](const u8* from, Span part) {
+      output.quantize(matrix, from, part, scales.divisors());
     });
-    const Scale scale = scale_for(matrix, largest);
-    std::memcpy(scales + 2 * n, scale.half, 2);
-    if (matrix.values_to) {
-      for_each_part(
-          [&](const u8* from, u64 count) { output.quantize(matrix, from, count, scale.divisor); });
-    }
-    if (row) row += columns * float_bytes(matrix.type);
   }
-  if (matrix.scales_to) {
-    const u64 nbytes = 2 * band.rows.size();
-    u8* staged = static_cast<u8*>(std::memcpy(channel.stage(nbytes), scales, nbytes));
-    channel.put(staged, {0, matrix.scales_to + 2 * band.rows.begin, nbytes});
-  }
+  const u64 offset = band.rows.begin / matrix.group_rows * scale_bytes;
+  if (matrix.scales_to) put_in_stages(channel, stored, matrix.scales_to + offset);
+}
+
+void quantize_in_memory(const Matrix& matrix, const u8* from, Ring& ring) {
+  quantize_band(
+      {&matrix, {0, matrix.rows}}, matrix.rows * matrix.row_bytes(),
+      [from](Span, Span) { return from; }, *HostSink(true).open_channel(ring));
 }
 
 }  // namespace lazyload

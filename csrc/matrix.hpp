@@ -21,12 +21,16 @@ struct Matrix {
   u64 rows;
   u64 columns;
   Type type;
-  int bits;
+  Code code;
+  u64 group_rows;  // the values that share a scale
+  u64 group_columns;
   u64 values_to;  // 0: not wanted
   u64 scales_to;
   u32 tag;
   std::vector<Panel> panels;
 
+  u64 row_bytes() const { return columns * float_bytes(type); }
+  u64 code_bytes(u64 some_rows) const { return some_rows * (columns * code_bits(code) / 8); }
   // The copies that put a rectangle at `to`, contiguous.
   std::vector<Copy> copies(Span some_rows, Span some_columns, u8* to, u64 source_bytes) const;
 };
@@ -37,15 +41,18 @@ struct Band {
 };
 
 // Each descriptor is the 64-bit fields
-//   rows, columns, type, bits, values_to, scales_to, tag, n,
+//   rows, columns, type, code, group_rows, group_columns, values_to, scales_to, tag, n,
 //   n x (from, first_row, rows, first_column, columns, row_stride, column_stride, transform)
 std::vector<Matrix> decode_matrices(const std::vector<u64>& descriptors);
 
-// Bands that fit `scratch_bytes`, or single rows that don't.
+// Bands of whole groups that fit `scratch_bytes`, or single rows of groups that don't.
 std::vector<Band> cut_into_bands(const std::vector<Matrix>& matrices, u64 scratch_bytes);
 
 // `gather(rows, columns)` gives those values, which take `scratch_bytes` at most.
 using Gather = std::function<const u8*(Span rows, Span columns)>;
 void quantize_band(const Band& band, u64 scratch_bytes, const Gather& gather, Channel& channel);
+
+// For a matrix that lies whole at `from`, with its results in host memory. It needs no panels.
+void quantize_in_memory(const Matrix& matrix, const u8* from, Ring& ring);
 
 }  // namespace lazyload

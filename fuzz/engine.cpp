@@ -50,14 +50,21 @@ u64 transform_field(FuzzedDataProvider& input) {
 
 // Any list of matrices is refused, or stays inside the results that it names.
 void quantize(FuzzedDataProvider& input, Engine& engine) {
-  const u64 rows = number(input) % 300, columns = number(input) % 20000,
-            type = input.ConsumeIntegralInRange(1, 3);
-  const u64 bits = input.PickValueInArray({4, 8});
-  std::vector<u8> values(rows * columns * bits / 8), scales(2 * rows);
+  const bool is_grouped = input.ConsumeBool();
+  const u64 rows = number(input) % 300, type = input.ConsumeIntegralInRange(1, 3);
+  const u64 columns = round_down(number(input) % 20000, is_grouped ? 128 : 1);
+  const u64 code = input.ConsumeIntegralInRange(0, 4),
+            group_rows = input.PickValueInArray({1, 128});
+  const u64 scale_bytes = is_glms(Code(code)) ? 2 : float_bytes(Type(type));
+  std::vector<u8> values(rows * columns * code_bits(Code(code)) / 8),
+      scales(scale_bytes * ((rows + group_rows - 1) / group_rows) *
+             (is_grouped ? columns / 128 : 1));
   std::vector<u64> descriptors{rows,
                                columns,
                                type,
-                               bits,
+                               code,
+                               group_rows,
+                               is_grouped ? 128 : columns,
                                reinterpret_cast<u64>(values.data()),
                                reinterpret_cast<u64>(scales.data()),
                                0,

@@ -41,6 +41,9 @@ def quantize(
 ) -> bytes:
     """See Engine::quantize. Returns what `run` does."""
 
+def quantize_block(engine: Engine, matrix: bytes, address: int) -> None:
+    """See quantize_in_memory."""
+
 def is_on_network(path: bytes) -> bool: ...
 def rest(engine: Engine) -> str:
     """Closes its files and unpins its ring. Returns why pinning had failed, if it had."""

@@ -41,6 +41,16 @@ LAZYLOAD_VECTOR Words round(Floats values) {
   return reinterpret_cast<Words>(_mm256_cvtps_epi32(values));
 }
 
+LAZYLOAD_VECTOR Floats minimum(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+
+LAZYLOAD_VECTOR Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+
+LAZYLOAD_VECTOR inline u32 most_of(Words words) {
+  __m256i most = _mm256_max_epu32(raw(words), _mm256_permute4x64_epi64(raw(words), 0x4E));
+  most = _mm256_max_epu32(most, _mm256_shuffle_epi32(most, 0x4E));
+  return reinterpret_cast<Words>(_mm256_max_epu32(most, _mm256_shuffle_epi32(most, 0xB1)))[0];
+}
+
 LAZYLOAD_VECTOR inline __m256i bytes_of(Words a, Words b, Words c, Words d) {
   const __m256i by_halves =
       _mm256_packs_epi16(_mm256_packs_epi32(raw(a), raw(b)), _mm256_packs_epi32(raw(c), raw(d)));
@@ -51,9 +61,11 @@ LAZYLOAD_VECTOR inline void store_bytes(u8* to, Words a, Words b, Words c, Words
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), bytes_of(a, b, c, d));
 }
 
-LAZYLOAD_VECTOR inline void store_nibbles(u8* to, Words a, Words b, Words c, Words d) {
+LAZYLOAD_VECTOR inline void store_nibbles(u8* to, bool is_even_high, Words a, Words b, Words c,
+                                          Words d) {
   const __m256i nibbles = bytes_of(a, b, c, d) & _mm256_set1_epi8(15);
-  const __m256i pairs = _mm256_maddubs_epi16(nibbles, _mm256_set1_epi16(0x0110));
+  const __m256i pairs =
+      _mm256_maddubs_epi16(nibbles, _mm256_set1_epi16(is_even_high ? 0x0110 : 0x1001));
   store128(to, _mm_packus_epi16(_mm256_castsi256_si128(pairs), _mm256_extracti128_si256(pairs, 1)));
 }
 

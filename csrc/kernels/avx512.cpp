@@ -48,6 +48,19 @@ LAZYLOAD_VECTOR Words round(Floats values) {
   return reinterpret_cast<Words>(_mm512_maskz_cvtps_epi32(kAll, values));
 }
 
+LAZYLOAD_VECTOR Floats minimum(Floats a, Floats b) { return _mm512_maskz_min_ps(kAll, a, b); }
+
+LAZYLOAD_VECTOR Floats maximum(Floats a, Floats b) { return _mm512_maskz_max_ps(kAll, a, b); }
+
+LAZYLOAD_VECTOR inline u32 most_of(Words words) {
+  __m512i most = raw(words);
+  most = _mm512_maskz_max_epu32(kAll, most, _mm512_maskz_alignr_epi32(kAll, most, most, 8));
+  most = _mm512_maskz_max_epu32(kAll, most, _mm512_maskz_alignr_epi32(kAll, most, most, 4));
+  most = _mm512_maskz_max_epu32(kAll, most, _mm512_maskz_alignr_epi32(kAll, most, most, 2));
+  most = _mm512_maskz_max_epu32(kAll, most, _mm512_maskz_alignr_epi32(kAll, most, most, 1));
+  return reinterpret_cast<Words>(most)[0];
+}
+
 LAZYLOAD_VECTOR inline __m512i bytes_of(Words a, Words b, Words c, Words d) {
   const __m512i by_quarters =
       _mm512_packs_epi16(_mm512_packs_epi32(raw(a), raw(b)), _mm512_packs_epi32(raw(c), raw(d)));
@@ -59,9 +72,11 @@ LAZYLOAD_VECTOR inline void store_bytes(u8* to, Words a, Words b, Words c, Words
   _mm512_storeu_si512(to, bytes_of(a, b, c, d));
 }
 
-LAZYLOAD_VECTOR inline void store_nibbles(u8* to, Words a, Words b, Words c, Words d) {
+LAZYLOAD_VECTOR inline void store_nibbles(u8* to, bool is_even_high, Words a, Words b, Words c,
+                                          Words d) {
   const __m512i nibbles = bytes_of(a, b, c, d) & _mm512_set1_epi8(15);
-  const __m512i pairs = _mm512_maddubs_epi16(nibbles, _mm512_set1_epi16(0x0110));
+  const __m512i pairs =
+      _mm512_maddubs_epi16(nibbles, _mm512_set1_epi16(is_even_high ? 0x0110 : 0x1001));
   store256(to, _mm512_maskz_cvtepi16_epi8(~__mmask32{0}, pairs));
 }
 

@@ -67,20 +67,39 @@ bool cast(Type to_type, u8* to, Type from_type, const u8* from, u64 count) {
   return fits;
 }
 
-u32 largest(Type type, const u8* from, u64 count) {
-  u32 bits = 0;
-  for (u64 n = 0; n < count; ++n) bits = std::max(bits, bits_of(load(type, from, n)) & kMagnitude);
-  return bits;
+void largest(u32* bits, Type type, const u8* from, u64 groups, u64 count) {
+  for (u64 n = 0; n < groups * count; ++n) {
+    bits[n / count] = std::max(bits[n / count], bits_of(load(type, from, n)) & kMagnitude);
+  }
 }
 
-void quantize(int bits, u8* to, Type type, const u8* from, u64 count, float divisor) {
-  const float top = bits == 8 ? 127 : 7;
+float round_to(Type type, float value) {
+  if (type == Type::kFloat16) return from_half(to_half(value));
+  return type == Type::kBfloat16 ? float_of(u32{to_bfloat(value)} << 16) : value;
+}
+
+// Of a value inside the range.
+u8 to_float8(float value) {
+  const u32 sign = bits_of(value) >> 24 & 0x80, magnitude = bits_of(value) & kMagnitude;
+  if (magnitude < kLeastNormalFloat8) {
+    return static_cast<u8>(sign | std::lrint(float_of(magnitude) * 0x1p9f));
+  }
+  return static_cast<u8>(sign | shift_to_even(magnitude - (120 << 23), 20));
+}
+
+void quantize(Code code, u8* to, Type type, const u8* from, u64 groups, u64 count,
+              const float* divisors) {
+  const u64 bits = code_bits(code);
   const auto level = [&](u64 n) {
-    const float quotient = from_half(to_half(load(type, from, n) / divisor));
-    return static_cast<u8>(std::lrint(std::clamp(quotient, -top, top)));
+    const float quotient =
+        round_to(is_glms(code) ? Type::kFloat16 : type, load(type, from, n) / divisors[n / count]);
+    const float clamped = std::clamp(quotient, lowest(code), highest(code));
+    if (code == Code::kFloat8) return to_float8(clamped);
+    return static_cast<u8>(std::lrint(clamped) + (is_glms(code) ? 0 : 1 << (bits - 1)));
   };
-  for (u64 n = 0; n < count * bits / 8; ++n) {
-    to[n] = bits == 8 ? level(n) : static_cast<u8>(level(2 * n) << 4 | (level(2 * n + 1) & 15));
+  for (u64 n = 0; n < groups * count * bits / 8; ++n) {
+    const u64 high = 2 * n + !is_glms(code);
+    to[n] = bits == 8 ? level(n) : static_cast<u8>(level(high) << 4 | (level(high ^ 1) & 15));
   }
 }
 

@@ -20,15 +20,43 @@ constexpr u32 overflow_from(Type type) {
   return type == Type::kFloat16 ? 0x477FF000 : type == Type::kBfloat16 ? 0x7F7F8000 : kInfinity;
 }
 
+// What a weight's value becomes, once it is divided by its scale.
+enum class Code : u8 {
+  // GLM-130B's: rounded to float16 first, and signed. An even column is the high nibble.
+  kSigned8,
+  kSigned4,
+  // compressed-tensors': rounded to the weight's own type first. Integers have 128 or 8 added,
+  // and an even column is the low nibble.
+  kOffset8,
+  kOffset4,
+  kFloat8,  // e4m3fn
+};
+
+constexpr bool is_glms(Code code) { return code <= Code::kSigned4; }
+constexpr u64 code_bits(Code code) {
+  return code == Code::kSigned4 || code == Code::kOffset4 ? 4 : 8;
+}
+constexpr float highest(Code code) {
+  return code == Code::kFloat8 ? 448 : code_bits(code) == 8 ? 127 : 7;
+}
+constexpr float lowest(Code code) {
+  return -highest(code) - (is_glms(code) || code == Code::kFloat8 ? 0 : 1);
+}
+
+// The bits of 2^-6 as a float32, below which a float8 is subnormal.
+constexpr u32 kLeastNormalFloat8 = 121 << 23;
+
 // No pointer need be aligned. Only `cast` takes float64, and only as its source.
 struct Kernels {
   const char* name;
   // Rounds to nearest even. False if a finite value became infinite.
   bool (*cast)(Type to_type, u8* to, Type from_type, const u8* from, u64 count);
-  // The bits of the largest magnitude as a float32, which are above kInfinity for a NaN.
-  u32 (*largest)(Type type, const u8* from, u64 count);
-  // clamp(round(float16(value / divisor))) in 8 or 4 bits. An even column is the high nibble.
-  void (*quantize)(int bits, u8* to, Type type, const u8* from, u64 count, float divisor);
+  // The next two take `groups` runs of `count` values, one after the other.
+  // Raises each of `bits` to its run's largest magnitude as a float32. A NaN is above kInfinity.
+  void (*largest)(u32* bits, Type type, const u8* from, u64 groups, u64 count);
+  // Divides each run by its divisor, clamps, and rounds to nearest even.
+  void (*quantize)(Code code, u8* to, Type type, const u8* from, u64 groups, u64 count,
+                   const float* divisors);
 };
 
 const Kernels& scalar_kernels();

@@ -23,6 +23,12 @@ Floats through_half(Floats values) { return vcvt_f32_f16(vcvt_f16_f32(values)); 
 
 Words round(Floats values) { return vreinterpretq_u32_s32(vcvtnq_s32_f32(values)); }
 
+Floats minimum(Floats a, Floats b) { return vminq_f32(a, b); }
+
+Floats maximum(Floats a, Floats b) { return vmaxq_f32(a, b); }
+
+u32 most_of(Words words) { return vmaxvq_u32(words); }
+
 uint8x16_t bytes_of(Words a, Words b, Words c, Words d) {
   return vcombine_u8(vmovn_u16(vcombine_u16(vmovn_u32(a), vmovn_u32(b))),
                      vmovn_u16(vcombine_u16(vmovn_u32(c), vmovn_u32(d))));
@@ -30,9 +36,10 @@ uint8x16_t bytes_of(Words a, Words b, Words c, Words d) {
 
 void store_bytes(u8* to, Words a, Words b, Words c, Words d) { vst1q_u8(to, bytes_of(a, b, c, d)); }
 
-void store_nibbles(u8* to, Words a, Words b, Words c, Words d) {
+void store_nibbles(u8* to, bool is_even_high, Words a, Words b, Words c, Words d) {
   const uint16x8_t pairs = vreinterpretq_u16_u8(bytes_of(a, b, c, d));
-  vst1_u8(to, vsli_n_u8(vshrn_n_u16(pairs, 8), vmovn_u16(pairs), 4));
+  const uint8x8_t even = vmovn_u16(pairs), odd = vshrn_n_u16(pairs, 8);
+  vst1_u8(to, is_even_high ? vsli_n_u8(odd, even, 4) : vsli_n_u8(even, odd, 4));
 }
 
 #include "kernels/vector.hpp"

@@ -3,8 +3,10 @@
 //   widen, narrow             16-bit integers to and from Words
 //   from_halves, to_halves    float16 to and from Floats
 //   through_half, round       Floats to the nearest float16, and to the nearest integer
-//   store_bytes               the low bytes of four Words
-//   store_nibbles             the same, two to a byte
+//   minimum, maximum          of two Floats
+//   most_of                   the largest of Words
+//   store_bytes               four Words, from -128 to 127, as bytes
+//   store_nibbles             their low nibbles, two to a byte
 #pragma once
 
 template <Type kType>
@@ -16,6 +18,9 @@ LAZYLOAD_VECTOR inline Floats load(const u8* from, u64 index) {
   __builtin_memcpy(&values, from, sizeof values);
   return values;
 }
+
+// Of which the high half is the nearest bfloat16, unless the value is a NaN.
+LAZYLOAD_VECTOR inline Words bfloat_bits(Words bits) { return bits + 0x7FFF + (bits >> 16 & 1); }
 
 template <Type kTo, Type kFrom>
 LAZYLOAD_VECTOR bool cast_from(u8* to, const u8* from, u64 count) {
@@ -30,8 +35,7 @@ LAZYLOAD_VECTOR bool cast_from(u8* to, const u8* from, u64 count) {
     if constexpr (kTo == Type::kFloat16) {
       to_halves(to + 2 * n, values);
     } else if constexpr (kTo == Type::kBfloat16) {
-      const Words rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-      narrow(to + 2 * n, values == values ? rounded : Words{} + 0x7FC0);
+      narrow(to + 2 * n, values == values ? bfloat_bits(bits) >> 16 : Words{} + 0x7FC0);
     } else {
       __builtin_memcpy(to + 4 * n, &values, sizeof values);
     }
@@ -43,37 +47,68 @@ LAZYLOAD_VECTOR bool cast_from(u8* to, const u8* from, u64 count) {
 }
 
 template <Type kType>
-LAZYLOAD_VECTOR u32 largest_of(const u8* from, u64 count) {
-  Words most[2] = {};
-  for (u64 n = 0; n < count; n += 2 * kLanes) {
-    const Words a = reinterpret_cast<Words>(load<kType>(from, n)) & kMagnitude;
-    const Words b = reinterpret_cast<Words>(load<kType>(from, n + kLanes)) & kMagnitude;
-    most[0] = a > most[0] ? a : most[0];
-    most[1] = b > most[1] ? b : most[1];
+LAZYLOAD_VECTOR void largest_of(u32* bits, const u8* from, u64 groups, u64 count) {
+  const u64 whole = round_down(count, 2 * kLanes);
+  for (; groups > 0; --groups, ++bits, from += count * float_bytes(kType)) {
+    Words most[2] = {};
+    for (u64 n = 0; n < whole; n += 2 * kLanes) {
+      const Words a = reinterpret_cast<Words>(load<kType>(from, n)) & kMagnitude;
+      const Words b = reinterpret_cast<Words>(load<kType>(from, n + kLanes)) & kMagnitude;
+      most[0] = a > most[0] ? a : most[0];
+      most[1] = b > most[1] ? b : most[1];
+    }
+    *bits = std::max(*bits, most_of(most[0] > most[1] ? most[0] : most[1]));
+    if (whole == count) continue;
+    scalar_kernels().largest(bits, kType, from + whole * float_bytes(kType), 1, count - whole);
   }
-  u32 bits = 0;
-  for (u64 lane = 0; lane < 2 * kLanes; ++lane) {
-    bits = std::max<u32>(bits, most[lane / kLanes][lane % kLanes]);
-  }
-  return bits;
 }
 
-template <Type kType>
-LAZYLOAD_VECTOR inline Words level(const u8* from, u64 index, float divisor, Floats top) {
-  Floats quotient = through_half(load<kType>(from, index) / divisor);
-  quotient = quotient < top ? quotient : top;
-  return round(quotient > -top ? quotient : -top);
+// As a signed byte.
+LAZYLOAD_VECTOR inline Words to_float8(Floats values) {
+  const Words bits = reinterpret_cast<Words>(values), own = bits & kInfinity;
+  const Words exponent = own > kLeastNormalFloat8 ? own : Words{} + kLeastNormalFloat8;
+  // Adding 2^20 times that power of two leaves the rounded eighths of it in the last bits.
+  const Floats sum =
+      reinterpret_cast<Floats>(bits & kMagnitude) + reinterpret_cast<Floats>(exponent + (20 << 23));
+  const Words eighths = reinterpret_cast<Words>(sum) & 31;
+  return ((exponent - kLeastNormalFloat8) >> 20) + eighths - (bits >> 24 & 0x80);
 }
 
-template <Type kType>
-LAZYLOAD_VECTOR void quantize_from(int bits, u8* to, const u8* from, u64 count, float divisor) {
-  const Floats top = Floats{} + (bits == 8 ? 127.0f : 7.0f);
-  for (u64 n = 0; n < count; n += 4 * kLanes) {
-    const Words a = level<kType>(from, n, divisor, top);
-    const Words b = level<kType>(from, n + kLanes, divisor, top);
-    const Words c = level<kType>(from, n + 2 * kLanes, divisor, top);
-    const Words d = level<kType>(from, n + 3 * kLanes, divisor, top);
-    bits == 8 ? store_bytes(to + n, a, b, c, d) : store_nibbles(to + n / 2, a, b, c, d);
+template <Code kCode, Type kType>
+LAZYLOAD_VECTOR inline Words level(const u8* from, u64 index, float divisor) {
+  Floats quotient = load<kType>(from, index) / divisor;
+  if constexpr (is_glms(kCode) || kType == Type::kFloat16) {
+    quotient = through_half(quotient);
+  } else if constexpr (kType == Type::kBfloat16) {
+    quotient = reinterpret_cast<Floats>(bfloat_bits(reinterpret_cast<Words>(quotient)) & ~0xFFFFu);
+  }
+  quotient = maximum(minimum(quotient, Floats{} + highest(kCode)), Floats{} + lowest(kCode));
+  if constexpr (kCode == Code::kFloat8) return to_float8(quotient);
+  if constexpr (kCode == Code::kOffset8) return round(quotient) ^ ~0x7Fu;
+  return round(quotient) + (kCode == Code::kOffset4 ? 8u : 0u);
+}
+
+template <Code kCode, Type kType>
+LAZYLOAD_VECTOR void quantize_from(u8* to, const u8* from, u64 groups, u64 count,
+                                   const float* divisors) {
+  constexpr u64 kBits = code_bits(kCode);
+  const u64 whole = round_down(count, 4 * kLanes);
+  for (; groups > 0; --groups, ++divisors) {
+    const float divisor = *divisors;
+    for (u64 n = 0; n < whole; n += 4 * kLanes) {
+      const Words a = level<kCode, kType>(from, n, divisor);
+      const Words b = level<kCode, kType>(from, n + kLanes, divisor);
+      const Words c = level<kCode, kType>(from, n + 2 * kLanes, divisor);
+      const Words d = level<kCode, kType>(from, n + 3 * kLanes, divisor);
+      kBits == 8 ? store_bytes(to + n, a, b, c, d)
+                 : store_nibbles(to + n / 2, is_glms(kCode), a, b, c, d);
+    }
+    if (whole < count) {
+      scalar_kernels().quantize(kCode, to + whole * kBits / 8, kType,
+                                from + whole * float_bytes(kType), 1, count - whole, divisors);
+    }
+    to += count * kBits / 8;
+    from += count * float_bytes(kType);
   }
 }
 
@@ -97,19 +132,19 @@ inline bool cast(Type to_type, u8* to, Type from_type, const u8* from, u64 count
          fits;
 }
 
-inline u32 largest(Type type, const u8* from, u64 count) {
-  const u64 whole = round_down(count, 2 * kLanes);
-  return std::max(
-      with_type(type,
-                [&](auto source) { return largest_of<decltype(source)::value>(from, whole); }),
-      scalar_kernels().largest(type, from + whole * float_bytes(type), count - whole));
+inline void largest(u32* bits, Type type, const u8* from, u64 groups, u64 count) {
+  with_type(type,
+            [&](auto source) { largest_of<decltype(source)::value>(bits, from, groups, count); });
 }
 
-inline void quantize(int bits, u8* to, Type type, const u8* from, u64 count, float divisor) {
-  const u64 whole = round_down(count, 4 * kLanes);
+inline void quantize(Code code, u8* to, Type type, const u8* from, u64 groups, u64 count,
+                     const float* divisors) {
   with_type(type, [&](auto source) {
-    quantize_from<decltype(source)::value>(bits, to, from, whole, divisor);
+    constexpr Type kType = decltype(source)::value;
+    const auto by_code = {
+        quantize_from<Code::kSigned8, kType>, quantize_from<Code::kSigned4, kType>,
+        quantize_from<Code::kOffset8, kType>, quantize_from<Code::kOffset4, kType>,
+        quantize_from<Code::kFloat8, kType>};
+    by_code.begin()[static_cast<int>(code)](to, from, groups, count, divisors);
   });
-  scalar_kernels().quantize(bits, to + whole * bits / 8, type, from + whole * float_bytes(type),
-                            count - whole, divisor);
 }

@@ -105,6 +105,17 @@ PyObject* quantize(PyObject* args) {
   return pack(checksums);
 }
 
+PyObject* quantize_block(PyObject* args) {
+  PyObject *engine_capsule, *packed;
+  unsigned long long address;
+  checked(PyArg_ParseTuple(args, "OOK", &engine_capsule, &packed, &address));
+  Engine& engine = engine_of(engine_capsule);
+  const Matrix matrix = decode_matrices(unpack<u64>(packed)).at(0);
+  without_gil(
+      [&] { quantize_in_memory(matrix, reinterpret_cast<const u8*>(address), engine.ring()); });
+  return Py_BuildValue("");
+}
+
 PyObject* rest(PyObject* args) {
   PyObject* capsule;
   checked(PyArg_ParseTuple(args, "O", &capsule));
@@ -160,6 +171,7 @@ PyMethodDef engine_functions[] = {
     exported<open_engine>("open_engine"),
     exported<run>("run"),
     exported<quantize>("quantize"),
+    exported<quantize_block>("quantize_block"),
     exported<rest>("rest"),
     exported<null_sink>("null_sink"),
     exported<host_sink>("host_sink"),

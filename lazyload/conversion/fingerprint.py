@@ -48,7 +48,7 @@ def _describe(catalog: Catalog, options: OutputOptions) -> object:
             catalog.degree(target),
             target.dtype,
             sorted(target.spared),
-            target.scheme.quantizer.bits if target.scheme else 0,
+            target.scheme.fingerprint if target.scheme else 0,
             options.format,
             options.max_shard_bytes,
             *sorted(options.metadata.items()),

@@ -87,8 +87,15 @@ class Result(NamedTuple):
 class Quantizer(NamedTuple):
     """A transform of the engine."""
 
-    bits: int
-    results: tuple[Result, ...]
+    code: (
+        str  # "signed8", "signed4", "offset8", "offset4" or "float8": see csrc/kernels/kernels.hpp
+    )
+    results: tuple[Result, Result]  # the codes, and their scales
+
+    @property
+    def group(self) -> Shape:
+        """The rows and columns that share a scale. A weight can be cut between such groups."""
+        return (*self.results[1].cell, WHOLE_AXIS)[:2]
 
 
 class Quantized(NamedTuple):

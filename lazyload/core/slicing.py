@@ -7,7 +7,6 @@ from typing import Sequence
 
 from lazyload.core.dtypes import DType
 from lazyload.core.expression import (
-    WHOLE_AXIS,
     Expression,
     Joined,
     Piece,
@@ -108,7 +107,7 @@ def _crop_quantized(tensor: Quantized, box: Box, shape: Shape) -> Quantized:
     source, quantizer, result = tensor.source, tensor.quantizer, tensor.result
     covering, origin = [slice(0, length) for length in source.shape], []
     for axis, (cut, at, step) in enumerate(zip(box, tensor.origin, result.cell)):
-        group = max((*each.cell, WHOLE_AXIS)[axis] for each in quantizer.results)
+        group = quantizer.group[axis]
         first = (at + cut.start) * step // group * group
         last = -(-(at + cut.stop) * step // group) * group
         covering[axis] = slice(first, min(last, source.shape[axis]))

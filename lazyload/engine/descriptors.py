@@ -29,6 +29,7 @@ _FLOAT_TYPES = {
     DTYPES[n]: code for code, n in enumerate(("float16", "bfloat16", "float32", "float64"), 1)
 }
 _COMPLEX_TYPE = 5  # `Type` in csrc/kernels/kernels.hpp
+_CODES = ("signed8", "signed4", "offset8", "offset4", "float8")  # `Code`, likewise
 
 
 def pack(words: Iterable[int]) -> bytes:
@@ -86,19 +87,32 @@ def describe_matrices(requests: Sequence[Request], addresses: Sequence[int], bas
         by_result[results.index(tensor.result)].append(index)
     words: list[int] = []
     for (weight, quantizer), by_result in wanted.items():
-        dtype = (
-            weight.dtype if weight.dtype.itemsize <= 4 else DTYPES["float32"]
-        )  # the arithmetic's
-        pieces = list(stored_pieces(weight))
+        dtype, pieces = arithmetic_dtype(weight), list(stored_pieces(weight))
         for served in zip_longest(*by_result):
             tag = next(index for index in served if index is not None)
             to = [0 if index is None else addresses[index] for index in served]
-            words += (*weight.shape, _FLOAT_TYPES[dtype], quantizer.bits, *to, tag, len(pieces))
+            words += (*_matrix(weight, quantizer), *to, tag, len(pieces))
             for (row, column), view in pieces:
                 rows, columns = view.shape
                 words += (_start(view, bases), row, rows, column, columns, *strides_of(view))
                 words.append(_transform(view, dtype, tag))
     return pack(words)
+
+
+def describe_block(weight: Expression, quantizer: Quantizer, addresses: Sequence[int]) -> bytes:
+    """For a weight that is in memory already. Each result has an address, or 0."""
+    return pack((*_matrix(weight, quantizer), *addresses, 0, 0))
+
+
+def arithmetic_dtype(weight: Expression) -> DType:
+    """The one that a weight is quantized from."""
+    return weight.dtype if weight.dtype.itemsize <= 4 else DTYPES["float32"]
+
+
+def _matrix(weight: Expression, quantizer: Quantizer) -> tuple[int, ...]:
+    (rows, columns), (group_rows, group_columns) = weight.shape, quantizer.group
+    kind = _FLOAT_TYPES[arithmetic_dtype(weight)], _CODES.index(quantizer.code)
+    return rows, columns, *kind, group_rows, min(group_columns, columns)
 
 
 def _start(view: Stored, bases: Bases) -> int:

@@ -17,7 +17,13 @@ from lazyload.core.extension import native
 from lazyload.core.limits import MIB
 from lazyload.core.manifest import Extent, Inflated, Inline, Record, Source
 from lazyload.core.text import log, name_tensors, size
-from lazyload.engine.descriptors import describe_copies, describe_matrices, pack, pairs
+from lazyload.engine.descriptors import (
+    describe_block,
+    describe_copies,
+    describe_matrices,
+    pack,
+    pairs,
+)
 from lazyload.engine.progress import Progress
 from lazyload.errors import CheckpointError, overflow
 from lazyload.formats.inflate import Inflater
@@ -134,16 +140,20 @@ class Engine:
         try:
             checksums = self._read(native.quantize, matrices, sink)
         except native.ValueFault as fault:
-            kind, (name, tensor, _) = fault.args[0], requests[fault.args[1]]
+            name, tensor, _ = requests[fault.args[1]]
             assert isinstance(tensor, Quantized)
-            name, dtype = _stored_name(name, tensor), tensor.source.dtype
-            if kind in (OVERFLOW, SCALE_OVERFLOW):
-                is_cast = kind == OVERFLOW and dtype.itemsize <= 4
-                raise overflow(name, dtype.name if is_cast else "float16") from None
-            raise CheckpointError(
-                f"{name!r} holds non-finite values (NaN or infinity), so it can't be quantized."
-            ) from None
+            raise _quantize_error(name, tensor, fault.args[0]) from None
         self._raise_for(self._damage(checksums))
+
+    def quantize_block(
+        self, name: str, tensor: Quantized, source_address: int, addresses: Sequence[int]
+    ) -> None:
+        """Its source lies in host memory. `addresses` are for its codes and its scales, or 0."""
+        matrix = describe_block(tensor.source, tensor.quantizer, addresses)
+        try:
+            native.quantize_block(self._native, matrix, source_address)
+        except native.ValueFault as fault:
+            raise _quantize_error(name, tensor, fault.args[0]) from None
 
     def damaged_records(self) -> list[Record]:
         """Reads all its tensors, with a checksum or not, and goes on past damage."""
@@ -217,6 +227,16 @@ class Engine:
             f"{source.name} is damaged: the data of {name_tensors(names)} fails its CRC checksum. "
             "Download or copy the file again; `lazyload verify` lists all the damage."
         )
+
+
+def _quantize_error(name: str, tensor: Quantized, kind: int) -> CheckpointError:
+    name, dtype = _stored_name(name, tensor), tensor.source.dtype
+    if kind in (OVERFLOW, SCALE_OVERFLOW):
+        is_cast = kind == OVERFLOW and dtype.itemsize <= 4
+        return overflow(name, dtype.name if is_cast else "float16")
+    return CheckpointError(
+        f"{name!r} holds non-finite values (NaN or infinity), so it can't be quantized."
+    )
 
 
 def _stored_name(name: str, tensor: Expression) -> str:

@@ -13,6 +13,7 @@ from lazyload.core.expression import (
     Expression,
     Joined,
     Quantized,
+    cast,
     operands_of,
     quantized,
 )
@@ -21,6 +22,7 @@ from lazyload.core.limits import MIB
 from lazyload.core.manifest import Stored
 from lazyload.core.slicing import crop
 from lazyload.core.strides import Box, boxes, strides_of
+from lazyload.engine.descriptors import arithmetic_dtype
 from lazyload.engine.engine import Engine
 from lazyload.planning.requests import HOST, Medium, Request
 from lazyload.planning.route import is_native, whole_result
@@ -51,18 +53,18 @@ class Stager:
         self._buffers: dict[int, mmap.mmap] = {}
         # Of the codes that were staged last, block by block, so that their weight is read once.
         self._scales: dict[Quantized, ctypes.Array[ctypes.c_char]] = {}
+        self._band: tuple[object, int] = None, 0  # that weight with its quantizer, and their rows
 
     def blocks(self, request: Request) -> Blocks:
         """A block lasts until the next. Closing the generator early cancels the engine."""
         name, tensor, place = request
-        order = None if place.medium is Medium.FILE else _storage_order(tensor)
-        result, max_elements = whole_result(tensor), BLOCK_BYTES // _element_bytes(tensor)
-        if result and not result.is_codes:  # cut between the same rows as its codes
-            codes = quantized(result.source, result.quantizer, result.quantizer.results[0])
-            max_elements = min(max_elements, BLOCK_BYTES // (codes.nbytes // codes.shape[0]))
+        result = whole_result(tensor)
+        if result:
+            cuts = self._bands(tensor, result)
         else:
+            order = None if place.medium is Medium.FILE else _storage_order(tensor)
+            cuts = boxes(tensor.shape, BLOCK_BYTES // _element_bytes(tensor), order)
             self._scales.clear()
-        cuts = boxes(tensor.shape, max_elements, order)
         if not is_native(tensor) or tensor.nbytes <= BLOCK_BYTES:
             yield from ((box, self._evaluate(name, crop(tensor, box), 0)) for box in cuts)
             return
@@ -84,38 +86,66 @@ class Stager:
         self._buffers.clear()
         self._scales.clear()
 
-    def _evaluate(self, name: str, tensor: Expression, level: int) -> Block:
-        """Blocks take turns at levels 0 and 1, and their operands must touch neither."""
+    def _bands(self, tensor: Expression, result: Quantized) -> Iterator[Box]:
+        """Whole rows of groups, one at least. Scales are cut where their codes were."""
+        weight, group_rows = result.source, result.quantizer.group[0]
+        if result.is_codes or self._band[0] != (weight, result.quantizer):
+            nbytes = prod(tensor.shape) * _element_bytes(tensor)
+            rows = max(BLOCK_BYTES * weight.shape[0] // nbytes // group_rows, 1) * group_rows
+            self._band = (weight, result.quantizer), rows
+            self._scales.clear()
+        return boxes(tensor.shape, self._band[1] // result.result.cell[0] * prod(tensor.shape[1:]))
+
+    def _block(self, tensor: Expression, level: int) -> Block:
         if level not in self._buffers or len(self._buffers[level]) < tensor.nbytes:
             # Pages cost nothing until they are written, so one size serves nearly all blocks.
             nbytes = max(tensor.nbytes, BLOCK_BYTES)
             self._buffers[level] = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
-        block = Block(tensor, self._buffers[level])
-        if not is_native(tensor):
-            operands = (self._evaluate(name, each, level + 2) for each in _inputs(tensor))
-            self._calculate(name, block, operands)
-        elif type(tensor) is Quantized:
-            self._quantize(name, tensor, block.address)
-        else:
+        return Block(tensor, self._buffers[level])
+
+    def _evaluate(self, name: str, tensor: Expression, level: int) -> Block:
+        """Blocks take turns at levels 0 and 1, and their operands must touch neither."""
+        block = self._block(tensor, level)
+        if type(tensor) is Quantized and tensor.is_whole:
+            self._quantize(name, tensor, block.address, level)
+        elif is_native(tensor):
             request = Request(name, tensor, HOST)
             self._engine.copy([request], [block.address], native.host_sink(True))
+        else:
+            operands = (self._evaluate(name, each, level + 2) for each in _inputs(tensor))
+            self._calculate(name, block, operands)
         return block
 
-    def _quantize(self, name: str, tensor: Quantized, address: int) -> None:
+    def _quantize(self, name: str, tensor: Quantized, address: int, level: int) -> None:
         if tensor in self._scales:
             ctypes.memmove(address, self._scales[tensor], tensor.nbytes)
             return
         others = tensor.quantizer.results[1:] if tensor.is_codes else ()
         scales = [quantized(tensor.source, tensor.quantizer, each) for each in others]
         buffers = [ctypes.create_string_buffer(each.nbytes) for each in scales]
-        requests = [Request(name, each, HOST) for each in (tensor, *scales)]
         addresses = [address, *map(ctypes.addressof, buffers)]
-        self._engine.quantize(requests, addresses, native.host_sink(True))
+        if is_native(tensor):
+            requests = [Request(name, each, HOST) for each in (tensor, *scales)]
+            self._engine.quantize(requests, addresses, native.host_sink(True))
+        else:
+            weight = cast(tensor.source, arithmetic_dtype(tensor.source))
+            band = self._assemble(name, weight, level + 2)
+            self._engine.quantize_block(name, tensor, band.address, [0, *addresses][-2:])
         self._scales.update(zip(scales, buffers))
+
+    def _assemble(self, name: str, tensor: Expression, level: int) -> Block:
+        """In parts, for a tensor that may be too large to work out at once."""
+        block = self._block(tensor, level)
+        address = block.address
+        for box in boxes(tensor.shape, BLOCK_BYTES // _element_bytes(tensor)):
+            part = self._evaluate(name, crop(tensor, box), level + 2)
+            ctypes.memmove(address, part.address, part.tensor.nbytes)
+            address += part.tensor.nbytes
+        return block
 
 
 def _inputs(tensor: Expression) -> Sequence[Expression]:
-    if type(tensor) is Quantized:
+    if type(tensor) is Quantized and not tensor.is_whole:
         return [quantized(tensor.source, tensor.quantizer, tensor.result)]
     return operands_of(tensor)
 
@@ -125,7 +155,7 @@ def _element_bytes(tensor: Expression) -> int:
     if is_native(tensor):
         return tensor.dtype.itemsize
     own = 8 if tensor.dtype.kind == "integer" else tensor.dtype.itemsize
-    if type(tensor) is Quantized:  # it is cut from whole rows
+    if type(tensor) is Quantized:  # it is made from whole groups, or cut from them
         (whole,) = _inputs(tensor)
         return own + -(-whole.nbytes // prod(tensor.shape))
     if type(tensor) is Arithmetic:

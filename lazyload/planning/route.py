@@ -28,7 +28,7 @@ def is_native(tensor: Expression) -> bool:
         source = tensor.source
         return tensor.is_checked and engine_casts(source.dtype, tensor.dtype) and is_stored(source)
     if type(tensor) is Quantized:
-        return tensor.is_whole
+        return tensor.is_whole and _is_gathered(tensor.source)
     if type(tensor) is Joined and not is_stored(tensor):
         return all(type(own) is not Quantized and is_native(own) for _, own in tensor.pieces)
     return type(tensor) is not Arithmetic
@@ -75,6 +75,13 @@ def whole_result(tensor: Expression) -> Quantized | None:
     """The result of a quantization that a tensor is, or is a cast of."""
     result = tensor.source if type(tensor) is Cast else tensor
     return result if type(result) is Quantized and result.is_whole else None
+
+
+def _is_gathered(weight: Expression) -> bool:
+    """Whether the engine can read a weight that it quantizes. It takes float64 as float32."""
+    if type(weight) is Cast:
+        return weight.source.dtype.kind == "float" and is_stored(weight.source)
+    return type(weight) is not Quantized and is_native(weight)
 
 
 def _write_bytes(copy: Copy, to_itemsize: int) -> float:

@@ -8,7 +8,7 @@ from typing import Callable, Dict, Mapping, NamedTuple
 from lazyload.core.dtypes import DType
 from lazyload.core.expression import Expression, cast
 from lazyload.core.manifest import Shape
-from lazyload.quantization.scheme import Scheme
+from lazyload.quantization.glm import GlmScheme
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Target:
 
     world_size: int | None = None
     dtype: DType | None = None
-    scheme: Scheme | None = None
+    scheme: GlmScheme | None = None
     spared: frozenset[str] = frozenset()  # the names that are not cast
 
     @property

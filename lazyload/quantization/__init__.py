@@ -6,10 +6,10 @@ from lazyload.layouts.base import Layout
 from lazyload.quantization.fp8 import Fp8Scheme
 from lazyload.quantization.glm import GlmScheme
 from lazyload.quantization.nvfp4 import Nvfp4Scheme
-from lazyload.quantization.scheme import Scheme, StoredScheme
+from lazyload.quantization.scheme import StoredScheme
 
 # From the largest result to the smallest.
-SCHEMES: dict[str, Scheme] = {scheme.name: scheme for scheme in (GlmScheme(8), GlmScheme(4))}
+SCHEMES = {scheme.name: scheme for scheme in (GlmScheme(8), GlmScheme(4))}
 STORED_SCHEMES: list[StoredScheme] = [*SCHEMES.values(), Fp8Scheme(), Nvfp4Scheme()]
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from typing import Any, Callable
 
-from lazyload.core.dtypes import FLOAT16, INT8
-from lazyload.core.expression import WHOLE_AXIS, Quantizer, Result, is_stored
+from lazyload.core.dtypes import FLOAT16, INT8, DType
+from lazyload.core.expression import WHOLE_AXIS, Quantizer, Result
 from lazyload.errors import CheckpointError
 from lazyload.layouts.base import Layout
 from lazyload.quantization.packed import packed_names
-from lazyload.quantization.scheme import Scheme, Tensors
+from lazyload.quantization.scheme import Scheme, StoredScheme, Tensors
 
 SCALES = Result("_scale", FLOAT16, (1,))
 # Matrices that no family quantizes: tables, the output layer and norms.
@@ -19,13 +19,17 @@ _NEVER_QUANTIZED = re.compile(
 )
 
 
-class GlmScheme(Scheme):
+class GlmScheme(Scheme, StoredScheme):
     overrides_rules = True
 
     def __init__(self, bits: int) -> None:
-        super().__init__(f"int{bits}", Quantizer(bits, (Result("", INT8, (1, 8 // bits)), SCALES)))
+        self.name, self.bits, self.fingerprint = f"int{bits}", bits, bits
+
+    def quantizer(self, dtype: DType) -> Quantizer:
+        return Quantizer(f"signed{self.bits}", (Result("", INT8, (1, 8 // self.bits)), SCALES))
 
     def select(self, source: str, tensors: Tensors, is_linear: Callable[[str], bool]) -> set[str]:
+        """The names of the weights that it applies to. Raises if one of them can't be taken."""
         names = [name for name, t in tensors.items() if len(t.shape) == 2 and is_linear(name)]
         refusal, packed = f"{source} can't be quantized to {self.name}", packed_names(tensors)
         if not names:
@@ -39,18 +43,16 @@ class GlmScheme(Scheme):
                     f"{refusal}: {name!r} is already quantized ({dtype}). Load it without "
                     "quantize, or quantize the fp16 source."
                 )
-            if shape[1] * self.quantizer.bits % 8 or 0 in shape:
+            if shape[1] * self.bits % 8 or 0 in shape:
                 raise CheckpointError(
                     f"{refusal}: {name!r} has shape {list(shape)} on this rank, and int4 packs "
                     "columns in pairs, so their number can't be odd. Choose another world_size, or "
                     "int8."
                 )
-            if not is_stored(tensors[name]):
-                raise CheckpointError(f"{refusal}: {name!r} is a sum over ranks.")
         return set(names)
 
     def config_entry(self) -> dict[str, Any]:
-        """transformers refuses an entry with no quant_method, but skips an unknown method."""
+        """For config.json. transformers refuses one with no quant_method, but skips others."""
         return {"lazyload": self.name, "note": "Only lazyload reads these quantized weights."}
 
     def weight_of(self, layout: Layout, name: str) -> str | None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Any, Callable, Collection, Mapping
+from dataclasses import replace
+from typing import Mapping
 
+from lazyload.core.dtypes import DType
 from lazyload.core.expression import WHOLE_AXIS, Expression, Quantizer, quantized
 from lazyload.layouts.base import Layout
 from lazyload.rules import Replicate, Rule, Split, Unsettled
@@ -47,23 +48,17 @@ class StoredScheme:
         return replace(rule, axis=axis)  # the scales divide evenly just if no cut passes a block
 
 
-@dataclass(frozen=True)
-class Scheme(StoredScheme):
+class Scheme:
     """One that `quantize` can name."""
 
     name: str
-    quantizer: Quantizer
+    fingerprint: int | str  # what tells its conversions from others
 
-    def select(
-        self, source: str, tensors: Tensors, is_linear: Callable[[str], bool]
-    ) -> Collection[str]:
-        """The names of the weights that it applies to. Raises if one of them can't be taken."""
-        raise NotImplementedError
-
-    def config_entry(self) -> dict[str, Any]:
-        """The `quantization_config` of a folder's config.json."""
+    def quantizer(self, dtype: DType) -> Quantizer:
+        """For a weight of this dtype."""
         raise NotImplementedError
 
     def apply(self, name: str, weight: Expression) -> dict[str, Expression]:
-        results = self.quantizer.results
-        return {name + each.suffix: quantized(weight, self.quantizer, each) for each in results}
+        """The tensors that stand for a weight, by their names."""
+        own = self.quantizer(weight.dtype)
+        return {name + each.suffix: quantized(weight, own, each) for each in own.results}

@@ -1,9 +1,10 @@
 // Runs each set of kernels on its input, and writes the results to files named after the sets.
 //   kernels FOLDER cast FROM TO        the values, and then a byte: whether they all fit
-//   kernels FOLDER quantize TYPE BITS COLUMNS   for each row, `largest` and then its values over
-//   0.01
+//   kernels FOLDER largest TYPE COUNT             for each run of so many values
+//   kernels FOLDER quantize TYPE COUNT CODE       the same. A float32 divisor for each comes last.
 #include "kernels/kernels.hpp"
 
+#include <cstring>
 #include <fstream>
 #include <iostream>
 #include <iterator>
@@ -21,17 +22,18 @@ int main(int, char** arguments) {
       const Type to = static_cast<Type>(std::stoi(arguments[4]));
       output.resize(1 + count * float_bytes(to));
       output.push_back(set->cast(to, &output[1], type, &input[1], count));
+    } else if (std::string(arguments[2]) == "largest") {
+      std::vector<u32> bits(count / std::stoul(arguments[4]));
+      set->largest(bits.data(), type, &input[1], bits.size(), count / bits.size());
+      output.resize(1 + 4 * bits.size());
+      std::memcpy(&output[1], bits.data(), 4 * bits.size());
     } else {
-      const int bits = std::stoi(arguments[4]);
-      const u64 columns = std::stoul(arguments[5]);
-      for (u64 at = 0; at < count; at += columns) {
-        const u8* row = &input[1 + at * float_bytes(type)];
-        const u32 largest = set->largest(type, row, columns);
-        for (int shift = 0; shift < 32; shift += 8)
-          output.push_back(static_cast<u8>(largest >> shift));
-        output.resize(output.size() + columns * bits / 8);
-        set->quantize(bits, &*(output.end() - columns * bits / 8), type, row, columns, 0.01f);
-      }
+      const u64 run = std::stoul(arguments[4]);
+      const Code code = static_cast<Code>(std::stoi(arguments[5]));
+      std::vector<float> divisors((input.size() - 1) / (run * float_bytes(type) + 4));
+      std::memcpy(divisors.data(), &*(input.end() - 4 * divisors.size()), 4 * divisors.size());
+      output.resize(1 + divisors.size() * run * code_bits(code) / 8);
+      set->quantize(code, &output[1], type, &input[1], divisors.size(), run, divisors.data());
     }
     std::ofstream(std::string(arguments[1]) + "/" + set->name, std::ios::binary)
         .write(reinterpret_cast<const char*>(&output[1]), output.size() - 1);

@@ -77,8 +77,15 @@ def quantized_results(stored, bits):
 
 
 def draw_quantized(data, stored):
-    results = quantized_results(stored, data.draw(st.sampled_from([4, 8])))
-    return results[data.draw(st.integers(0, 1))]
+    bits, name, (tensor, values) = (
+        data.draw(st.sampled_from([4, 8])),
+        "a.dense.weight",
+        draw_floats(data, stored),
+    )
+    result, tensor = data.draw(
+        st.sampled_from([*SCHEMES[f"int{bits}"].apply(name, tensor).items()])
+    )
+    return tensor, glm_quantized({name: values}, bits)[result]
 
 
 def draw_part(data, tensor, values):

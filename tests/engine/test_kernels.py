@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from compressed import SCHEMES, package_quantized
 from support import ROOT, raw_bytes
 
 TYPES = {torch.float16: 1, torch.bfloat16: 2, torch.float32: 3, torch.float64: 4}
+CODES = {"int8": 0, "int4": 1, "w8a16": 2, "w4a16": 3, "fp8": 4, "fp8-block": 4}
 MACHINES = {"this": ("g++", []), "arm": ("aarch64-linux-gnu-g++", ["qemu-aarch64"])}
 
 
@@ -27,9 +29,9 @@ def run(request, tmp_path_factory):
     features = ["asimd"] if emulator else Path("/proc/cpuinfo").read_text().split()
     names = {"avx2": "avx2", "avx512bw": "avx512", "asimd": "neon"}
 
-    def run(operation, values, *arguments):
+    def run(operation, values, *arguments, more=b""):
         command = [*emulator, program, out, operation, TYPES[values.dtype], *arguments]
-        subprocess.run(list(map(str, command)), input=raw_bytes(values), check=True)
+        subprocess.run(list(map(str, command)), input=raw_bytes(values) + more, check=True)
         outputs = {path.name: path.read_bytes() for path in out.iterdir()}
         assert set(outputs) == {"scalar", *(names[f] for f in names if f in features)}
         return outputs.items()
@@ -82,7 +84,31 @@ def test_quantizing_equals_torchs_arithmetic(run, dtype, bits):
     rows = values[: len(values) // columns * columns].view(-1, columns)
     levels = (rows.float() / torch.tensor([0.01])).half().float().round().clamp(-top, top).int()
     levels = levels if bits == 8 else levels[:, 0::2] * 16 + levels[:, 1::2] % 16
-    largest = rows.float().abs().amax(1, keepdim=True).view(torch.int8)
-    expected = raw_bytes(torch.cat([largest, levels.to(torch.int8)], 1))
-    for name, output in run("quantize", rows, bits, columns):
-        assert output == expected, name
+    largest, divisors = rows.float().abs().amax(1), torch.full([len(rows)], 0.01)
+    for name, output in run("largest", rows, columns):
+        assert output == raw_bytes(largest), name
+    for name, output in run(
+        "quantize", rows, columns, CODES[f"int{bits}"], more=raw_bytes(divisors)
+    ):
+        assert output == raw_bytes(levels.to(torch.int8)), name
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_codes_equal_those_of_compressed_tensors(run, dtype, scheme):
+    """Every value among its neighbours, and among strangers, and then quotients on every tie."""
+    values = every_value(dtype)
+    values = values[values.isfinite()][-64_000:]
+    shuffled = values[torch.randperm(len(values), generator=torch.Generator().manual_seed(0))]
+    top = {"w8a16": 127.5, "w4a16": 7.5}.get(scheme, 448)
+    ties = every_value(torch.bfloat16).to(dtype)
+    ties = ties[(ties.abs() <= top) & (ties.abs() > 2**-12)]
+    ties = torch.stack([ties, torch.full_like(ties, top)], 1).view(-1)  # so that the scale is 1
+    values, columns = torch.cat([ties, values, shuffled]), 150 if scheme == "fp8" else 128
+    rows = values[: len(values) // columns * columns].view(-1, columns)
+    expected = package_quantized(rows, scheme)
+    divisors = expected["weight_scale"].float().repeat_interleave(128 if "block" in scheme else 1)
+    codes = expected.get("weight_packed", expected.get("weight"))
+    more = raw_bytes(divisors[: len(rows)])
+    for name, output in run("quantize", rows, columns, CODES[scheme], more=more):
+        assert output == raw_bytes(codes), name
