@@ -18,7 +18,7 @@ from lazyload.runtime import devices, memory, places
 
 
 class Buffer:
-    """Its expression never changes, so a copy is not touched by what happens to its source."""
+    """An expression never changes, so a copy is not touched by what happens to its source."""
 
     __slots__ = (
         "_sources",
@@ -46,12 +46,16 @@ class Buffer:
         self.real: torch.Tensor | None = None  # once something may write to it
         self.tensors: dict[int, Callable[[], Any]] = {}  # weak references, by their tensors' ids
         self._sources: dict[torch.dtype, Expression | None] | None = None  # as other dtypes
-        self._used = 0  # how many bytes operations have read
+        self._used = 0.0  # how many bytes operations have read
 
     @property
     def owner(self) -> Buffer:
         """The buffer whose memory this one shares."""
         return self
+
+    @property
+    def has_one_dtype(self) -> bool:
+        return not self.owner._sources
 
     def viewed_as(self, dtype: torch.dtype) -> Buffer:
         """It reads the buffer only if the bytes are not stored as they are, as after a cast."""
@@ -66,10 +70,10 @@ class Buffer:
             make_real([owner])
         return _Reinterpreted(owner, sources[dtype] or owner.source, dtype)
 
-    def count_read(self, geometry: Geometry) -> bool:
+    def count_read(self, geometry: Geometry, share: float = 1) -> bool:
         """Counts an operation's read. True if its reader keeps what is read more than once."""
         owner = self.owner
-        owner._used += min(prod(geometry.shape), self.count) * self.dtype.itemsize
+        owner._used += min(prod(geometry.shape), self.count) * self.dtype.itemsize * share
         return self.reader.keeps_rereads and owner._used > owner.source.nbytes
 
     def expression_for(self, geometry: Geometry) -> Expression | None:

@@ -12,8 +12,9 @@ import torch
 
 from lazyload import lazy
 from lazyload.core.collector import collector_paused
-from lazyload.core.expression import Expression
-from lazyload.core.manifest import Source
+from lazyload.core.dtypes import UINT8
+from lazyload.core.expression import Expression, sources_of
+from lazyload.core.manifest import Inline, Record, Source, Stored
 from lazyload.engine.engine import ReadOptions
 from lazyload.engine.progress import Progress
 from lazyload.errors import UsageError, inaccessible
@@ -23,18 +24,23 @@ from lazyload.lazy.reader import Reader
 from lazyload.planning.specs import TensorSpec
 from lazyload.storage.held import HeldPath, hold_in_place, unheld_paths
 
+_ZERO_BYTES = Stored(UINT8, (16,), 16, Record(Inline("zeros", 16, bytes(16)), 0, 16, None))
+_ZEROS = TensorSpec("(zeros)", _ZERO_BYTES)
+
 
 def lazy_tensors(
     expressions: Mapping[str, Expression], options: ReadOptions | None = None
 ) -> dict[str, torch.Tensor]:
-    """On the CPU. They keep no file open between reads."""
+    """On the CPU. They keep no file open between reads, and can be padded with `new_zeros`."""
     if not lazy.is_supported():
         raise UsageError(lazy.unsupported("Rearranging tensors without reading them"))
     from lazyload.lazy.state_dict import lazy_tensor
 
     with collector_paused(), torch.inference_mode(False):
         specs = {name: TensorSpec(name, tensor) for name, tensor in expressions.items()}
-        reader = Reader(specs, options or ReadOptions(), Progress())
+        with_zeros = {**specs, _ZEROS.name: _ZEROS}
+        reader = Reader(with_zeros, options or ReadOptions(), Progress())
+        reader.zeros = _ZERO_BYTES
         reader.close()
         return {name: lazy_tensor(spec, reader) for name, spec in specs.items()}
 
@@ -76,7 +82,8 @@ def hold_before_replacing(paths: Iterable[str | os.PathLike[str]]) -> None:
 
     with lock.tensors:
         for reader in list(Reader.live):
-            sources = [own for own in reader.sources() if type(own) is Source and is_replaced(own)]
+            sources: list[Any] = sources_of([spec.tensor for spec in reader.specs()])
+            sources = [own for own in sources if type(own) is Source and is_replaced(own)]
             for source in sources:
                 try:
                     with suppress(FileNotFoundError):  # its tensors raise, as they did before

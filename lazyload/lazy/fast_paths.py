@@ -10,8 +10,11 @@ from typing import Any, Callable
 
 import torch
 
+from lazyload.core.strides import restride
 from lazyload.lazy import operations
-from lazyload.lazy.buffer import View
+from lazyload.lazy.arithmetic import CALLS, run_arithmetic
+from lazyload.lazy.assignment import allow_assignment
+from lazyload.lazy.buffer import Buffer, View
 from lazyload.lazy.wrapper import (
     Wrapper,
     as_detached,
@@ -19,7 +22,7 @@ from lazyload.lazy.wrapper import (
     as_view,
     inherit_requires_grad,
 )
-from lazyload.runtime import devices, torch_private
+from lazyload.runtime import devices, memory, torch_private
 
 Tensor = torch.Tensor
 _VIEWS = (
@@ -38,6 +41,8 @@ MAX_PICKS = 1024  # each is a piece
 
 
 def run_fast_path(func: Any, args: Any, kwargs: Any) -> Any:
+    if func in CALLS:
+        return run_arithmetic(func, args, kwargs)
     lazy, *rest = args
     if not isinstance(lazy, Wrapper):
         return _join(func, *args, **kwargs) if func in _JOINS and "out" not in kwargs else None
@@ -68,6 +73,8 @@ def _join(func: Any, tensors: Any, dim: Any = 0, **others: Any) -> Any:
     if not all(isinstance(tensor, Wrapper) and not tensor.requires_grad for tensor in tensors):
         return None
     view = operations.join([tensor._view for tensor in tensors], dim, func is torch.stack)
+    if view and view.buffer.reader is not tensors[0]._view.buffer.reader:
+        allow_assignment(view.buffer.reader)
     return view and type(tensors[0])(view)
 
 
@@ -110,6 +117,7 @@ def _pick(view: View, parts: tuple[Any, ...]) -> View | None:
         return None
     rest = _view(Tensor.__getitem__, view, (*parts[:axis], slice(None), *parts[axis + 1 :]))
     rows: Any = [operations.narrow(rest, axis, pick % length, 1) for pick in picks]
+    allow_assignment(view.buffer.reader)
     return operations.join(rows, axis, False)
 
 
@@ -139,8 +147,34 @@ def _contiguous(view: View) -> View | None:
     return operations.copy(view, like, buffer.device)
 
 
+def _clone(view: View, **settings: Any) -> View | None:
+    buffer = view.buffer
+    if settings or not operations.is_dense(view.geometry):
+        return None
+    return operations.copy(view, operations.like(view, buffer.dtype), buffer.device)
+
+
+def _new_zeros(view: View, *args: Any, **kwargs: Any) -> View | None:
+    buffer, zeros = view.buffer, view.buffer.reader.zeros
+    if zeros is None or kwargs:
+        return None
+    like = operations.as_meta(view).new_zeros(*args)
+    source = restride(
+        zeros._replace(dtype=buffer.source.dtype), (*like.shape,), [0] * like.dim(), 0
+    )
+    return operations.view_like(
+        Buffer(buffer.reader, buffer.name, source, buffer.dtype, buffer.device), like
+    )
+
+
 def _reshape(func: Any, view: View, *args: Any, **kwargs: Any) -> Any:
-    return _view(func, view, *args, **kwargs) if _contiguous(view) is view else None
+    source = operations.as_meta(view)
+    result = func(source, *args, **kwargs)
+    if result is source:
+        return view
+    is_view = memory.storage_id(result) == memory.storage_id(source)
+    found = view if is_view else _contiguous(view)
+    return found and operations.view_like(found.buffer, result)
 
 
 _FAST_PATHS: dict[Any, Callable[..., Any]] = {
@@ -156,6 +190,8 @@ _FAST_PATHS: dict[Any, Callable[..., Any]] = {
     Tensor.__getitem__: _index,
     Tensor.to: _to,
     Tensor.contiguous: _contiguous,
+    Tensor.clone: _clone,
+    Tensor.new_zeros: _new_zeros,
 }
 # These hold for a tensor that requires gradients too.
 _ALWAYS: dict[Any, Callable[[Wrapper], Any]] = {

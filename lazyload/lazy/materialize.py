@@ -66,7 +66,7 @@ def _replace(lazies: Sequence[Wrapper], memory: torch.Tensor) -> None:
             trainable.append((lazy, old))
     for real, old in trainable:
         with torch.inference_mode(real.is_inference()):
-            real.requires_grad_().grad = old.grad
+            real.requires_grad_().grad, old.grad = old.grad, None  # or both would add to it
         # A custom autograd function may have put the old one into a graph, unseen by us.
         if not real.is_inference():
             old.register_hook(partial(torch.autograd.backward, real))

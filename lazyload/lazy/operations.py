@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from functools import reduce
 from typing import Any, Sequence
 
 import torch
 
-from lazyload.core.expression import Expression
 from lazyload.core.slicing import concatenate
 from lazyload.core.strides import contiguous_strides
 from lazyload.core.views import Geometry
 from lazyload.lazy.buffer import Buffer, View
+from lazyload.lazy.joint import joint_reader
 
 _new = tuple.__new__  # skips a named tuple's own constructor, which is Python code
 
@@ -70,12 +71,19 @@ def expand(view: View, shape: tuple[int, ...]) -> View:
     return view_like(view.buffer, as_meta(view).expand(shape)) or view
 
 
-def copy(view: View, like: torch.Tensor, device: torch.device) -> View | None:
-    """`like` has the copy's dtype and strides."""
+def permute_as(view: View, like: torch.Tensor) -> View:
+    """With its axes in the order in which those of `like` lie in memory."""
     buffer, (shape, strides, offset) = view
     order = sorted(range(len(shape)), key=lambda axis: -like.stride()[axis])
     in_order = Geometry(tuple(shape[a] for a in order), tuple(strides[a] for a in order), offset)
-    tensor = _expression(buffer, in_order, like.dtype)
+    return View(buffer, in_order)
+
+
+def copy(view: View, like: torch.Tensor, device: torch.device) -> View | None:
+    """`like` has the copy's dtype and strides."""
+    buffer, in_order = permute_as(view, like)
+    tensor = buffer.expression_for(in_order)
+    tensor = tensor and buffer.reader.cast(tensor, like.dtype)
     if tensor is None:
         return None
     return view_like(Buffer(buffer.reader, buffer.name, tensor, like.dtype, device), like)
@@ -97,17 +105,14 @@ def join(views: Sequence[View], axis: int, is_stacked: bool) -> View | None:
     for buffer, geometry in views:
         own, tensor = geometry.shape, View(buffer, geometry).expression()
         tensor = tensor and buffer.reader.cast(tensor, dtype)
-        is_alike = (buffer.reader, buffer.device, len(own)) == (
-            first.reader,
-            first.device,
-            len(shape),
-        )
+        is_alike = (buffer.device, len(own)) == (first.device, len(shape))
         is_aligned = (own[:axis], own[axis + 1 :]) == (shape[:axis], shape[axis + 1 :])
         if not (is_alike and is_aligned and tensor):
             return None
         found.append(tensor)
     whole = concatenate(found, axis)
-    buffer = Buffer(first.reader, first.name, whole, dtype, first.device)
+    reader = reduce(joint_reader, dict.fromkeys(buffer.reader for buffer, _ in views))
+    buffer = Buffer(reader, first.name, whole, dtype, first.device)
     return View(buffer, Geometry(whole.shape, dense_strides(whole.shape), 0))
 
 
@@ -133,8 +138,3 @@ def _unsqueeze(view: View, axis: int) -> View:
         (*shape[:at], 1, *shape[at:]), (*strides[:at], stride, *strides[at:]), offset
     )
     return View(view.buffer, geometry)
-
-
-def _expression(buffer: Buffer, geometry: Geometry, dtype: torch.dtype) -> Expression | None:
-    tensor = buffer.expression_for(geometry)
-    return tensor and buffer.reader.cast(tensor, dtype)

@@ -84,8 +84,8 @@ class Kept:
         return [*inner, local_tensor(value)] if is_dtensor(value) else inner
 
     def materialize(self, reader: Reader | None = None) -> None:
-        """Those of one reader, or all."""
+        """Those that need one reader, or all."""
         lazies = (lazy for lazy in self.lazies if isinstance(lazy, Wrapper))
-        materialize(lazy for lazy in lazies if reader in (None, lazy._view.buffer.reader))
+        materialize(own for own in lazies if not reader or reader in own._view.buffer.reader.parts)
         for tensor, gradient in self._gradients:
             tensor.grad = gradient  # torch still refers to what it was before

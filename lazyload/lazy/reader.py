@@ -11,8 +11,8 @@ from weakref import WeakSet
 import torch
 
 from lazyload.core.dtypes import DType
-from lazyload.core.expression import Expression, cast, sources_of, unchecked, views_of
-from lazyload.core.manifest import Record
+from lazyload.core.expression import Expression, cast, unchecked, views_of
+from lazyload.core.manifest import Record, Stored
 from lazyload.core.text import counted, log, size
 from lazyload.engine.engine import ReadOptions
 from lazyload.engine.executor import Executor
@@ -21,7 +21,7 @@ from lazyload.errors import CheckpointError, Overflow
 from lazyload.planning.checks import is_nearly_whole
 from lazyload.planning.requests import Request
 from lazyload.planning.route import engine_casts
-from lazyload.planning.specs import TensorSpecs, distinct
+from lazyload.planning.specs import TensorSpec, TensorSpecs, distinct
 from lazyload.runtime import devices
 from lazyload.runtime.calculate import calculate
 from lazyload.runtime.cast import cast_refusal
@@ -39,6 +39,7 @@ class Reader:
         self.is_strict, self.unknown_operations = is_strict, 0
         self.keeps_rereads = False  # a tensor that operations read twice stays in memory
         self.separates_slices = True  # a slice that is kept gets memory of its own
+        self.zeros: Stored | None = None  # one of its tensors, with which `new_zeros` is lazy too
         self._specs, self.options, self._progress = specs, options, progress
         self._lock, self._pid = threading.RLock(), os.getpid()
         self.tensors: dict[int, Callable[[], Any]] = {}  # weak references, by their tensors' ids
@@ -47,8 +48,14 @@ class Reader:
         self._bytes_by_record: dict[Record, int] = defaultdict(int)
         self.live.add(self)
 
-    def sources(self) -> Sequence[object]:
-        return sources_of([spec.tensor for spec in self._specs.values()])
+    @property
+    def parts(self) -> frozenset[Reader]:
+        """The readers of the checkpoints that its tensors come from."""
+        return frozenset([self])
+
+    def specs(self) -> list[TensorSpec]:
+        """What all its requests are made from."""
+        return distinct(self._specs)
 
     def fill(self, requests: Sequence[Request], targets: Sequence[torch.Tensor]) -> None:
         """Each target has its request's shape and dtype, and memory that is known to be there."""
@@ -89,7 +96,7 @@ class Reader:
             self._use(lambda executor: executor.engine.finish(records))
 
     def reopen(self) -> None:
-        """Its files have other paths now. What the checksums had summed goes with the engine."""
+        """The next read starts a new engine. What the checksums had summed goes with this one."""
         with self._own_lock():
             self._bytes_by_record.clear()
             self._drop_executor()
@@ -112,8 +119,7 @@ class Reader:
     def _use(self, action: Callable[[Executor], None]) -> None:
         with self._own_lock():
             if self._executor is None:
-                tensors = distinct(self._specs)
-                self._executor = Executor(tensors, self.options, self._progress, calculate)
+                self._executor = Executor(self.specs(), self.options, self._progress, calculate)
             try:
                 action(self._executor)
             except BaseException:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import Counter, OrderedDict
+from itertools import chain
 from math import prod
 from typing import Any, Dict
 from weakref import WeakSet
@@ -13,6 +14,7 @@ from torch.nn.modules import module as hooks
 
 from lazyload.core.views import Geometry
 from lazyload.lazy.buffer import Buffer, View
+from lazyload.lazy.joint import readers_of
 from lazyload.lazy.operations import dense_strides
 from lazyload.lazy.owners import Kept, every_owner
 from lazyload.lazy.reader import Reader
@@ -44,19 +46,22 @@ class LazyStateDict(Dict[str, torch.Tensor]):
         """Parameters, and what modules and optimizers keep, are read and become ordinary."""
         self._hooks.pop().remove()
         self._hooks.pop().remove()
+        readers = readers_of(self._reader)
         try:
             if error_type is None:
                 owners = every_owner() if self.is_used_elsewhere() else []
                 kept = Kept([*LazyTensor.owned.values(), *self._modules, *owners], skipped=self)
                 kept.materialize(self._reader)
-                self._reader.finish()
+                for reader in readers:
+                    reader.finish()
         finally:
-            self._reader.close()
+            for reader in readers:
+                reader.close()
 
     def is_used_elsewhere(self) -> bool:
         """Whether more than this dict refers to its tensors. It can save a slow search."""
         own = Counter(map(id, self.values()))
-        tensors = [object(), *live_tensors(self._reader)]
+        tensors = [object(), *chain.from_iterable(map(live_tensors, readers_of(self._reader)))]
         unused, *counts = map(sys.getrefcount, tensors)
         with torch_private.no_subclass_functions():
             return any(

@@ -50,6 +50,11 @@ class LazyTensor(Wrapper):
                     return as_view(self, view)
         return torch.Tensor.narrow(self, dim, start, length)
 
+    def __radd__(self, other: Any) -> Any:
+        """`sum` starts with `0 + lazy`, which torch would give us as `lazy + 0`."""
+        is_zero = type(other) is int and not other
+        return torch.add(self, 0) if is_zero else super().__radd__(other)
+
     def as_subclass(self, cls: Any) -> Any:
         """torch tells no subclass of this call."""
         materialize_exactly([self])

@@ -6,7 +6,7 @@ import mmap
 import os
 import weakref
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Callable, Iterable
+from typing import TYPE_CHECKING, Iterable
 
 import torch
 
@@ -16,24 +16,20 @@ from lazyload.core.manifest import Source, Stored
 from lazyload.distributed.group import may_have_neighbours
 from lazyload.engine.engine import Engine
 from lazyload.engine.progress import show_progress
-from lazyload.lazy.reader import Reader
+from lazyload.lazy.joint import OpenEndedReader
 from lazyload.planning.specs import TensorSpecs, distinct_bytes
 from lazyload.runtime import devices
 from lazyload.storage.held import HeldPath
 
 if TYPE_CHECKING:
     from lazyload.api.options import Options
-    from lazyload.engine.executor import Executor
     from lazyload.lazy.buffer import Buffer
 
 # Without it, the kernel refuses a private mapping that is larger than the host's memory.
 MAP_NORESERVE = 0x4000
-MAX_WARM_READERS = 2  # each has a ring of buffers, and a program may keep any number of files
-
-_warm: list[weakref.ref[FileReader]] = []  # the last one read last
 
 
-class FileReader(Reader):
+class FileReader(OpenEndedReader):
     def __init__(self, specs: TensorSpecs, options: Options, keeps_rereads: bool) -> None:
         reading = replace(parse_reading(options), is_shared=may_have_neighbours())
         # A bar would stay open for as long as the tensors live, so it must be asked for.
@@ -91,31 +87,3 @@ class FileReader(Reader):
         count = tensor.nbytes // itemsize
         with torch.inference_mode(False):
             return torch.frombuffer(self._mappings[source], dtype=dtype, count=count, offset=offset)
-
-    def _use(self, action: Callable[[Executor], Any]) -> None:
-        own = weakref.ref(self)
-        if own not in _warm[-1:]:
-            others = [ref for ref in _warm if ref is not own]
-            cooling = max(len(others) + 1 - MAX_WARM_READERS, 0)
-            _warm[:] = [*others[cooling:], own]
-            for ref in others[:cooling]:
-                reader = ref()
-                if reader:
-                    reader._cool()
-        super()._use(action)
-
-    def _cool(self) -> None:
-        if self._pid == os.getpid() and self._lock.acquire(blocking=False):
-            try:
-                self._bytes_by_record.clear()  # what the checksums had summed goes with the engine
-                self._drop_executor()
-            finally:
-                self._lock.release()
-
-
-def finish_checksums() -> None:
-    """Of the records that were lately read nearly whole."""
-    for reader in [ref() for ref in _warm]:
-        if reader:
-            reader.finish()
-            reader._bytes_by_record.clear()

@@ -10,14 +10,15 @@ import torch
 from torch.nn.modules import module as hooks
 
 from lazyload.integrations.patches import Patch
+from lazyload.lazy.assignment import allow_assignment
+from lazyload.lazy.joint import finish_checksums
 from lazyload.lazy.materialize import materialize
 from lazyload.lazy.owners import Kept
 from lazyload.lazy.wrapper import Wrapper
-from lazyload.patching.file_reader import FileReader, finish_checksums
+from lazyload.patching.file_reader import FileReader
 from lazyload.runtime import torch_private
 
 _LOAD_STATE = [Patch(kind, "load_state_dict") for kind in (torch.nn.Module, torch.optim.Optimizer)]
-_SET_ATTRIBUTE = Patch(torch.Tensor, "__setattr__")
 _MAKE_SUBCLASS = [
     Patch(torch.nn.Parameter, "__new__"),
     Patch(*torch_private.place_of("make_subclass")),
@@ -36,8 +37,8 @@ def materializing_for_owners() -> Iterator[None]:
 
 def allow_data_assignment(reader: FileReader) -> None:
     """For as long as its tensors live, which may be longer than any block."""
+    allow_assignment(reader)
     stack = ExitStack()
-    stack.enter_context(_SET_ATTRIBUTE.applied_everywhere(_set_attribute))
     for patch in _MAKE_SUBCLASS:
         stack.enter_context(patch.applied_everywhere(_make_subclass))
     weakref.finalize(reader, stack.close)
@@ -52,15 +53,9 @@ def _load_state_dict(load: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any
 
 def _register(module: torch.nn.Module, name: str, tensor: Any) -> None:
     """Those of a `lazy_state_dict` wait for the end of its block."""
-    if isinstance(tensor, Wrapper) and isinstance(tensor._view.buffer.reader, FileReader):
+    readers = tensor._view.buffer.reader.parts if isinstance(tensor, Wrapper) else ()
+    if any(isinstance(reader, FileReader) for reader in readers):
         materialize([tensor])
-
-
-def _set_attribute(set_attribute: Any, tensor: torch.Tensor, name: str, value: Any) -> None:
-    """torch tells no subclass of `param.data = lazy`, and would refuse it."""
-    if name in ("data", "grad") and isinstance(value, Wrapper):
-        materialize([value])
-    set_attribute(tensor, name, value)
 
 
 def _make_subclass(make: Any, /, *args: Any, **kwargs: Any) -> Any:

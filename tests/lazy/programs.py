@@ -18,6 +18,7 @@ from lazyload import Split
 
 FLOATS = ["torch.float16", "torch.bfloat16", "torch.float32", "torch.float64"]
 INTEGERS = ["torch.uint8", "torch.int16", "torch.int32", "torch.int64"]
+NUMBERS = ["0", "1", "3", "-2", "300", "0.1", "-0.0", "1e-6", "7e4", "True"]
 MODES = [""] * 6 + ["with torch.no_grad(): "] * 2 + ["with torch.inference_mode(): "]
 RULES = {"rows": Split(0), "columns": Split(1), "glu": Split(0, parts=(1, 1))}
 
@@ -82,10 +83,27 @@ torch.zeros_like({x})
 torch.zeros({x}.shape, dtype={float}).copy_({x})
 {x}.flip({axis})
 {x}[[0]]
-{x} + {y}
-{x} * 3
+{x}[:, [{start}, 0]]
+{x}.transpose({axis}, {other_axis}).reshape({x}.shape)
 copy.copy({x})
 copy.deepcopy({x})
+"""
+ARITHMETIC = """
+{v} = {x} {sign} {y}
+{v} = {x} {sign} {number}
+{v} = {number} {sign} {x}
+{v} = torch.{operator}({x}, {y})
+{v} = torch.{operator}({number}, {x})
+{v} = torch.add({x}, {y}, alpha={number})
+{v} = {x}.sub({number}, alpha={step})
+{v} = torch.rsub({x}, {y}, alpha={number})
+{v} = torch.div({x}, {step}, rounding_mode="floor")
+{v} = -{x}
+{v} = sum([{x}, {y}, {x}]) / 3
+{v} = ({x}.float() {sign} {y}).to({float})
+{x} {sign}= {y}
+{x} {sign}= {number}
+{x}.data.{operator}_({y})
 """
 STATEMENTS = """
 {v}, {v}b = copy.deepcopy([{x}, {y}])
@@ -123,7 +141,7 @@ AUTOGRAD = """
 """
 KINDS = [
     *(["{v} = " + line for line in kind.strip().split("\n")] for kind in (VIEWS, ALIASES, COPIES)),
-    *(kind.strip().split("\n") for kind in (STATEMENTS, AUTOGRAD)),
+    *(kind.strip().split("\n") for kind in (ARITHMETIC, STATEMENTS, AUTOGRAD)),
 ]
 
 
@@ -202,6 +220,9 @@ def draw_line(draw, variables, weights):
         step=draw.randint(1, 3),
         order=draw.sample(range(x.dim()), x.dim()),
         float=draw.choice(FLOATS),
+        sign=draw.choice("+-*/"),
+        operator=draw.choice(["add", "sub", "mul", "div"]),
+        number=draw.choice(NUMBERS),
         integer=draw.choice(INTEGERS),
     )
     return draw.choice(MODES) + step

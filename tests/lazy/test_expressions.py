@@ -93,12 +93,22 @@ def test_metas_row_order_takes_a_few_pieces_for_each_head(tmp_path, axis):
 
 
 @needs_lazy_tensors
+def test_padding_with_zeros_stays_lazy(tmp_path):
+    def padded(weight):
+        return torch.cat([weight, weight.new_zeros(3, *weight.shape[1:])])
+
+    weight = random(4, 6)
+    lazy = lazy_tensors({"w": expression_of(opened(tmp_path, {"w": weight}, 0)["w"])})["w"]
+    assert torch.equal(through_an_expression(padded(lazy)), padded(weight))
+
+
+@needs_lazy_tensors
 def test_a_tensor_that_was_written_has_values_and_no_expression(tmp_path):
     weight = random(4, 6)
     lazy = lazyload.load(save({"w": weight}, tmp_path / "a.pt"))["w"]
     column = lazy[:, 1]
     assert torch.equal(through_an_expression(torch.nn.Parameter(column)), weight[:, 1])
-    lazy.mul_(2)
+    lazy.mul_(torch.tensor(2))
     assert expression_of(column) is None
     assert torch.equal(real_of(column), weight[:, 1] * 2)
 

@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import gc
 import io
 import logging
 import os
@@ -151,6 +152,7 @@ def test_ways_out_of_torch_give_the_values(path, weight):
 
 
 def test_assigning_to_data_is_refused_and_leaves_the_parameter_whole(path):
+    gc.collect()  # it is allowed while the tensors of other tests' `load` live
     parameter = nn.Parameter(torch.ones(512, 1024))
     with pytest.raises(RuntimeError, match="incompatible tensor type"):
         parameter.data = lazyload.lazy_state_dict(path)["w"]
