@@ -20,7 +20,7 @@ AddressSpace::AddressSpace(std::vector<Segment> segments)
     require(segment.nbytes < kMaxAddress - nbytes_ && segment.file_offset < kMaxAddress,
             "a segment is out of range");
     const u64 file_bytes = segment.remote ? segment.remote->nbytes : segment.file.nbytes;
-    require(segment.produce || segment.file_offset + segment.nbytes <= file_bytes,
+    require(segment.produce || segment.memory || segment.file_offset + segment.nbytes <= file_bytes,
             "a segment lies outside its file");
     if (segment.remote) has_remote_ = true;
     segment.address = nbytes_;

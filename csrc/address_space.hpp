@@ -12,6 +12,15 @@
 
 namespace lazyload {
 
+// The memory of a live tensor. It must stay as it is for as long as the engine lives.
+struct Memory {
+  static constexpr int kHost = -1;
+
+  u64 pointer;
+  int device = kHost;
+  u64 stream = 0;
+};
+
 struct Segment {
   u64 nbytes = 0;
   FileIdentity file;
@@ -19,8 +28,10 @@ struct Segment {
   // Set for bytes that no file holds as they are. Only the thread that starts a run calls it.
   std::function<void(Span, u8*)> produce;
   std::shared_ptr<RemoteFile> remote{};  // set in place of `file`
+  std::optional<Memory> memory{};        // likewise
   u64 address = 0;                       // set by the AddressSpace
 
+  bool is_host_memory() const { return memory && memory->device == Memory::kHost; }
   Span addresses() const { return {address, address + nbytes}; }
   Span in_file(Span span) const {
     return {span.begin - address + file_offset, span.end - address + file_offset};

@@ -109,29 +109,44 @@ Stream::~Stream() {
   if (in_flight_) api().cuStreamSynchronize(handle_);
 }
 
+u64 Stream::copy_pitched(Memcpy2D copy, const Rows& rows) {
+  const auto [narrow, wide] = std::minmax(rows.from_stride, rows.to_stride);
+  if (rows.count == 1 || narrow < rows.run || wide > max_pitch_) return 0;
+  copy.srcPitch = rows.from_stride;
+  copy.dstPitch = rows.to_stride;
+  copy.WidthInBytes = rows.run;
+  // The last row goes alone: a whole pitch after its start may lie outside the allocation.
+  copy.Height = rows.count - 1;
+  // These pitches are not from cuMemAllocPitch, so a refusal only means going row by row.
+  const Result result = api().cuMemcpy2DAsync_v2(&copy, handle_);
+  if (result == kInvalidValue) return 0;
+  check(api(), result, "cuMemcpy2DAsync_v2");
+  return copy.Height;
+}
+
 void Stream::upload(const u8* from, const Rows& rows) {
   in_flight_ = true;
-  u64 row = 0;
-  const auto [narrow, wide] = std::minmax(rows.from_stride, rows.to_stride);
-  if (rows.count > 1 && narrow >= rows.run && wide <= max_pitch_) {
-    Memcpy2D copy = {};
-    copy.srcMemoryType = kMemoryTypeHost;
-    copy.srcHost = from;
-    copy.srcPitch = rows.from_stride;
-    copy.dstMemoryType = kMemoryTypeDevice;
-    copy.dstDevice = rows.to;
-    copy.dstPitch = rows.to_stride;
-    copy.WidthInBytes = rows.run;
-    // The last row goes alone: a whole pitch after its start may lie outside the allocation.
-    copy.Height = rows.count - 1;
-    // These pitches are not from cuMemAllocPitch, so a refusal only means going row by row.
-    const Result result = api().cuMemcpy2DAsync_v2(&copy, handle_);
-    if (result != kInvalidValue) check(api(), result, "cuMemcpy2DAsync_v2");
-    if (result == kSuccess) row = copy.Height;
-  }
-  for (; row < rows.count; ++row) {
+  Memcpy2D copy = {};
+  copy.srcMemoryType = kMemoryTypeHost;
+  copy.srcHost = from;
+  copy.dstMemoryType = kMemoryTypeDevice;
+  copy.dstDevice = rows.to;
+  for (u64 row = copy_pitched(copy, rows); row < rows.count; ++row) {
     LAZYLOAD_CALL(cuMemcpyHtoDAsync_v2, rows.to + row * rows.to_stride,
                   from + row * rows.from_stride, rows.run, handle_);
+  }
+}
+
+void Stream::download(u8* to, const Rows& rows) {
+  in_flight_ = true;
+  Memcpy2D copy = {};
+  copy.srcMemoryType = kMemoryTypeDevice;
+  copy.srcDevice = rows.from;
+  copy.dstMemoryType = kMemoryTypeHost;
+  copy.dstHost = to;
+  for (u64 row = copy_pitched(copy, rows); row < rows.count; ++row) {
+    LAZYLOAD_CALL(cuMemcpyDtoHAsync_v2, to + row * rows.to_stride,
+                  rows.from + row * rows.from_stride, rows.run, handle_);
   }
 }
 
@@ -152,10 +167,6 @@ void Event::wait() {
 DeviceBuffer::DeviceBuffer(u64 nbytes) { LAZYLOAD_CALL(cuMemAlloc_v2, &address_, nbytes); }
 
 DeviceBuffer::~DeviceBuffer() { api().cuMemFree_v2(address_); }
-
-void DeviceBuffer::download(u8* to, u64 nbytes) const {
-  LAZYLOAD_CALL(cuMemcpyDtoH_v2, to, address_, nbytes);
-}
 
 PinnedRange::PinnedRange(int ordinal, void* data, u64 nbytes) : context_(ordinal), data_(data) {
   const Current current(context_);

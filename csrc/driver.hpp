@@ -58,9 +58,13 @@ class Stream : Scoped {
 
   StreamHandle handle() const { return handle_; }
   void upload(const u8* from, const Rows& rows);
+  void download(u8* to, const Rows& rows);
   void mark_drained() { in_flight_ = false; }
 
  private:
+  // Queues what it can of `rows` as one copy, whose two ends are set. Gives the number of rows.
+  u64 copy_pitched(Memcpy2D copy, const Rows& rows);
+
   StreamHandle handle_;
   u64 max_pitch_;
   bool in_flight_ = false;
@@ -85,13 +89,12 @@ class DeviceBuffer : Scoped {
   ~DeviceBuffer();
 
   u64 address() const { return address_; }
-  void download(u8* to, u64 nbytes) const;
 
  private:
   DevicePointer address_;
 };
 
-// Host memory that all devices can read without the CPU. It brings its own context.
+// Host memory that all devices can reach without the CPU. It brings its own context.
 class PinnedRange : Scoped {
  public:
   PinnedRange(int ordinal, void* data, u64 nbytes);

@@ -63,7 +63,7 @@ struct Memcpy2D {
   X(cuMemHostUnregister, (void*))                                             \
   X(cuMemcpyHtoDAsync_v2, (DevicePointer, const void*, size_t, StreamHandle)) \
   X(cuMemcpy2DAsync_v2, (const Memcpy2D*, StreamHandle))                      \
-  X(cuMemcpyDtoH_v2, (void*, DevicePointer, size_t))                          \
+  X(cuMemcpyDtoHAsync_v2, (void*, DevicePointer, size_t, StreamHandle))       \
   X(cuStreamSynchronize, (StreamHandle))                                      \
   X(cuEventCreate, (EventHandle*, unsigned))                                  \
   X(cuEventRecord, (EventHandle, StreamHandle))                               \

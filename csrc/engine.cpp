@@ -48,7 +48,8 @@ std::vector<Checksum> Engine::run(const std::vector<u64>& copies, std::vector<Sp
                                   Sink& sink, const ProgressCallback& progress) {
   check_process();
   const Schedule schedule(decode_copies(copies, sources_.nbytes()), std::move(to_checksum),
-                          sources_, crcs_, ring_.slot_bytes(), settings_.gaps());
+                          sources_, crcs_, ring_.slot_bytes(), settings_.gaps(),
+                          sink.needs_slots());
   const std::vector<Chunk>& chunks = schedule.chunks();
   if (chunks.empty()) return {};
 
@@ -58,7 +59,7 @@ std::vector<Checksum> Engine::run(const std::vector<u64>& copies, std::vector<Sp
     work_bytes = std::max(work_bytes, copy.nbytes());
     if (destination_of(copy).size() >= kHugePage) large.push_back(destination_of(copy));
   }
-  for (const Chunk& chunk : chunks) work_bytes += chunk.span.size();
+  for (const Chunk& chunk : chunks) work_bytes += std::min(chunk.span.size(), ring_.slot_bytes());
   sink.prepare(ring_, large);
 
   const bool is_small =

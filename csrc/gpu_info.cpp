@@ -18,15 +18,16 @@ void round_trip(int device) {
   const cuda::Context context(device);
   const cuda::Current current(context);
   const cuda::DeviceBuffer buffer(kBytes);
-  Engine engine({Segment{kBytes, {}, 0, fill}}, {}, {});
-  CudaSink sink(device, 0);
-  engine.run({0, buffer.address(), kBytes, 0, kBytes, 0}, {}, sink,
-             [](u64, bool) { return false; });
-  if (!engine.ring().pin_failure().empty()) throw cuda::Error(engine.ring().pin_failure());
-
+  const Segment on_gpu{kBytes, {}, 0, {}, {}, Memory{buffer.address(), device, 0}};
+  Engine engine({Segment{kBytes, {}, 0, fill}, on_gpu}, {}, {});
+  const auto copy = [&engine](u64 from, u64 to, Sink&& sink) {
+    engine.run({from, to, kBytes, 0, kBytes, 0}, {}, sink, [](u64, bool) { return false; });
+  };
   std::vector<u8> sent(kBytes), returned(kBytes);
   fill({0, kBytes}, sent.data());
-  buffer.download(returned.data(), kBytes);
+  copy(0, buffer.address(), CudaSink(device, 0));
+  copy(kBytes, reinterpret_cast<u64>(returned.data()), HostSink(true));
+  if (!engine.ring().pin_failure().empty()) throw cuda::Error(engine.ring().pin_failure());
   if (returned != sent) throw cuda::Error("the bytes came back changed");
 }
 

@@ -13,7 +13,8 @@ struct GpuReport {
 
 GpuReport describe_gpu(int device);
 
-// Sends a pattern to the GPU as a load would, and reads it back. Throws if anything differs.
+// Sends a pattern to the GPU as a load would, and reads it back as a save would.
+// Throws if anything differs.
 void round_trip(int device);
 
 }  // namespace lazyload

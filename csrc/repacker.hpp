@@ -1,6 +1,7 @@
 // Casts, gathers and transposes a copy's bytes for their destination, in cache-sized steps.
 #pragma once
 
+#include <map>
 #include <tuple>
 
 #include "sink.hpp"

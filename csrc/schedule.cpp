@@ -3,7 +3,8 @@
 namespace lazyload {
 
 Schedule::Schedule(std::vector<Copy> copies, std::vector<Span> to_checksum,
-                   const AddressSpace& sources, CrcAccumulator& crcs, u64 slot_bytes, Gaps gaps)
+                   const AddressSpace& sources, CrcAccumulator& crcs, u64 slot_bytes, Gaps gaps,
+                   bool needs_slots)
     : gaps_(gaps), copies_(std::move(copies)) {
   std::stable_sort(copies_.begin(), copies_.end(),
                    [](const Copy& a, const Copy& b) { return a.from < b.from; });
@@ -24,12 +25,27 @@ Schedule::Schedule(std::vector<Copy> copies, std::vector<Span> to_checksum,
   for (Span rest : wanted) {
     while (!rest.empty()) {
       const Segment& segment = sources.segment_at(rest.begin);
-      const u64 free_bytes = slot_bytes - segment.in_file(rest).begin % slot_bytes;
+      const bool is_in_place = segment.is_host_memory() && !needs_slots;
+      const u64 free_bytes = is_in_place ? bytes_in_place(rest.begin, slot_bytes)
+                                         : slot_bytes - segment.in_file(rest).begin % slot_bytes;
       const Span span = rest.clip(segment.addresses()).clip({rest.begin, rest.begin + free_bytes});
-      chunks_.push_back({span, &segment});
+      chunks_.push_back({span, &segment, is_in_place});
       rest.begin = span.end;
     }
   }
+}
+
+size_t Schedule::first_copy_past(u64 address) const {
+  return std::upper_bound(reach_.begin(), reach_.end(), address) - reach_.begin();
+}
+
+// A thin copy gets wide chunks, so that the work follows its bytes and not those that it skips.
+u64 Schedule::bytes_in_place(u64 address, u64 slot_bytes) const {
+  const size_t index = first_copy_past(address);
+  if (index == copies_.size()) return slot_bytes;
+  const Span source = copies_[index].source();
+  const u64 spread = std::min(source.size() / copies_[index].nbytes(), kMaxAddress / slot_bytes);
+  return std::max(slot_bytes, std::min(spread * slot_bytes, source.end - address));
 }
 
 void Schedule::describe(const Chunk& chunk, Task& task) const {
@@ -39,12 +55,13 @@ void Schedule::describe(const Chunk& chunk, Task& task) const {
   task.reads.clear();
   double wanted_bytes = 0;
 
-  size_t index = std::upper_bound(reach_.begin(), reach_.end(), span.begin) - reach_.begin();
+  size_t index = first_copy_past(span.begin);
   for (; index < copies_.size() && copies_[index].from < span.end; ++index) {
     const Copy& copy = copies_[index];
     const Span source = copy.source();
     if (source.end <= span.begin) continue;
     task.copies.push_back(&copy);
+    if (chunk.is_in_place) continue;
     wanted_bytes += 1.0 * source.clip(span).size() * copy.nbytes() / source.size();
     copy.without_gaps(gaps_.between_rows).visit(span, by_rows([&task](const Rows& rows) {
                                                   for (u64 row = 0, at = rows.from;

@@ -19,6 +19,7 @@ constexpr Gaps kNetworkGaps{32 * KiB, 1 * MiB};
 struct Chunk {
   Span span;
   const Segment* segment;
+  bool is_in_place;  // host memory that needs no slot and no reads, and so may have any size
 };
 
 // What is to be done with one chunk.
@@ -34,13 +35,16 @@ class Schedule {
  public:
   // Reserves for checksums the bytes that the copies read anyway, and all of `to_checksum`.
   Schedule(std::vector<Copy> copies, std::vector<Span> to_checksum, const AddressSpace& sources,
-           CrcAccumulator& crcs, u64 slot_bytes, Gaps gaps);
+           CrcAccumulator& crcs, u64 slot_bytes, Gaps gaps, bool needs_slots = false);
 
   const std::vector<Copy>& copies() const { return copies_; }
   const std::vector<Chunk>& chunks() const { return chunks_; }
   void describe(const Chunk& chunk, Task& task) const;
 
  private:
+  size_t first_copy_past(u64 address) const;
+  u64 bytes_in_place(u64 address, u64 slot_bytes) const;
+
   Gaps gaps_;
   std::vector<Copy> copies_;  // by first source byte
   std::vector<u64> reach_;    // the furthest source end among copies_[0..n]

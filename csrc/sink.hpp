@@ -3,7 +3,6 @@
 
 #include <deque>
 
-#include "crc_accumulator.hpp"
 #include "file.hpp"
 #include "ring.hpp"
 
@@ -81,26 +80,49 @@ class CudaSink : public Sink {
   u64 stream_;
 };
 
-// Writes into an existing file, and checksums the records that it is told of. With an empty
-// path it only checksums.
+// Makes an existing file this long, and takes its room on the disk where that can be done.
+void reserve_file(const std::string& path, u64 nbytes);
+
+// What one process has written of a record. The xor of all processes' `crc` is the record's.
+struct Share {
+  u32 crc = 0;
+  u64 nbytes = 0;
+};
+
+// Writes into the records of an existing file, and checksums them. With an empty path it only
+// checksums. Other processes may write other bytes of the same records meanwhile.
 class FileSink : public Sink {
  public:
-  FileSink(std::string path, u64 nbytes, std::vector<Span> records);
+  // `records` are in file order. `is_shared`: some of those processes are on other hosts.
+  FileSink(std::string path, std::vector<Span> records, bool is_shared);
 
   std::unique_ptr<Channel> open_channel(Ring& ring) override;
-  void write(u64 offset, const u8* from, u64 nbytes);
+  void write(const u8* from, const Rows& rows);
   // Syncs the file.
-  std::vector<Checksum> finish();
+  std::vector<Share> finish();
 
  private:
-  void write_back(Span written);
-  [[noreturn]] void fail(int code) const;
+  // Pages that were written through the cache, and may not have reached the disk.
+  struct Dirty {
+    Span span;
+    u64 nbytes;
+    bool is_whole;  // no other write touches the pages inside it
+  };
 
-  std::string path_;
+  void checksum(const u8* from, const Rows& rows);
+  bool write_direct(const u8* from, const Rows& rows);
+  void write_cached(const u8* from, const Rows& rows);
+  void make_room(u64 nbytes);
+  void sync(Span span, unsigned flags) const;
+
+  const std::string path_;
+  const std::vector<Span> records_;
   FileDescriptor file_;
-  CrcAccumulator crcs_;
+  std::optional<FileDescriptor> direct_;
+  std::once_flag probed_;
   std::mutex mutex_;
-  std::deque<Span> dirty_;
+  std::vector<Share> shares_;
+  std::deque<Dirty> dirty_;
   u64 dirty_bytes_ = 0;
 };
 

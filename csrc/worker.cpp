@@ -93,6 +93,8 @@ void Worker::process(const Schedule& schedule, const Chunk& chunk, Channel& into
   into_ = &into;
   if (chunk.segment->produce) {
     from_slot(chunk, chunk.segment->produce);
+  } else if (chunk.segment->memory) {
+    from_memory(chunk);
   } else if (!task_.reads.empty()) {
     chunk.segment->remote ? from_remote(chunk) : from_file(chunk);
   }
@@ -152,6 +154,21 @@ Worker::ReadMethod Worker::choose(File& file, Span span, std::optional<Window>& 
   if (cached == Cached::kYes) return ReadMethod::kBuffered;
   return cached == Cached::kUnknown || settings.is_shared ? ReadMethod::kPrefetched
                                                           : ReadMethod::kDirect;
+}
+
+void Worker::from_memory(const Chunk& chunk) {
+  const Segment& segment = *chunk.segment;
+  if (segment.is_host_memory()) {
+    const u8* first = reinterpret_cast<const u8*>(segment.memory->pointer);
+    if (chunk.is_in_place) return deliver(chunk.span, first + segment.in_file(chunk.span).begin);
+    from_slot(chunk, [&](Span part, u8* to) { std::memcpy(to, first + part.begin, part.size()); });
+  } else if (!task_.reads.empty()) {
+    u8* data = slot_for(chunk);
+    run_.ring.pin(segment.memory->device, data);
+    gpu_reader_.read(chunk, task_.reads, data);
+    deliver(chunk.span, data);
+    channel_->end_chunk();
+  }
 }
 
 void Worker::from_remote(const Chunk& chunk) {
@@ -221,12 +238,17 @@ void Worker::from_window(const Chunk& chunk, const Window& window, const File& f
   file.check_unchanged();  // a cut inside the last page gives zeros, and no fault
 }
 
-template <typename Read>
-void Worker::from_slot(const Chunk& chunk, Read read) {
+u8* Worker::slot_for(const Chunk& chunk) {
   // Bytes keep their file offset modulo the slot size, so direct reads are aligned and fit.
   const u64 lead = chunk.segment->in_file(chunk.span).begin % run_.ring.slot_bytes();
   u8* data = channel_->next_slot() + lead;
   if (run_.cancelled) throw Cancelled{};  // it may have waited long for that
+  return data;
+}
+
+template <typename Read>
+void Worker::from_slot(const Chunk& chunk, Read read) {
+  u8* data = slot_for(chunk);
   for (const Span part : task_.reads) {
     read(chunk.segment->in_file(part), data + (part.begin - chunk.span.begin));
   }

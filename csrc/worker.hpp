@@ -1,6 +1,7 @@
 // Moves one chunk at a time: reads it, checksums it and hands it to a sink.
 #pragma once
 
+#include "gpu_reader.hpp"
 #include "remote/request_batch.hpp"
 #include "repacker.hpp"
 
@@ -59,10 +60,13 @@ class Worker {
   void process(const Schedule& schedule, const Chunk& chunk, Channel& into);
   // Tells the fetcher what these chunks read.
   void expect(const Schedule& schedule, Span chunks);
+  void from_memory(const Chunk& chunk);
   void from_remote(const Chunk& chunk);
   void from_file(const Chunk& chunk);
   ReadMethod choose(File& file, Span span, std::optional<Window>& window) const;
   void from_window(const Chunk& chunk, const Window& window, const File& file);
+  // Where the chunk's first byte belongs, in a slot that is this worker's until `end_chunk`.
+  u8* slot_for(const Chunk& chunk);
   template <typename Read>
   void from_slot(const Chunk& chunk, Read read);
   // Where the chunk's bytes go, if they go to host memory whole and as they are.
@@ -77,6 +81,7 @@ class Worker {
   Channel* into_ = nullptr;
   Repacker repacker_;
   Fetcher fetcher_;
+  GpuReader gpu_reader_;
   Task task_;
   std::unique_ptr<u8[]> band_;
 };

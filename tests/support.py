@@ -16,7 +16,12 @@ import torch
 
 import lazyload
 from lazyload import lazy
+from lazyload.conversion.write import write_file
+from lazyload.engine.engine import ReadOptions
 from lazyload.engine.progress import Progress
+from lazyload.formats.stamp import Stamp
+from lazyload.formats.torch_writer import TorchWriter
+from lazyload.runtime.calculate import calculate
 
 ROOT = Path(__file__).resolve().parents[1]
 IO_MODES = ["auto", "mmap", "pread", "direct"]
@@ -232,3 +237,37 @@ def in_tmpfs(folder, size):
 
 def code_blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+
+
+def torch_writer(expressions):
+    return TorchWriter(expressions, Stamp("", "", 0, 1, 0, 1, None, {}, {}, frozenset(), {}), {})
+
+
+def write_live(folder, expressions, buffer_bytes=32 << 20):
+    """What torch reads from a file that the engine wrote, once zipfile has checked its CRCs."""
+    path, reading = str(folder / "live.pt"), ReadOptions(buffer_bytes=buffer_bytes)
+    write_file(path, torch_writer(expressions), reading, calculate, Progress())
+    assert zipfile.ZipFile(path).testzip() is None
+    return torch_load(path)["module"]
+
+
+def views_of_all_strides(device="cpu"):
+    wide = random(1000, 1100, dtype=torch.float32).to(device)
+    numbers = random(50, 60, dtype=torch.float32).to(device)
+    waves = torch.complex(numbers, numbers.flip(0))
+    return {
+        "plain": wide,
+        "parameter": torch.nn.Parameter(numbers),
+        "turned": wide.t(),
+        "columns": wide[3:, 5:900],
+        "few columns": wide[:, 5:50],
+        "thin": wide[:, 7],
+        "stepped": wide[::3, ::5],
+        "expanded": wide[:, :1].expand(2, 1000, 90),
+        "unfolded": numbers.unfold(1, 7, 2),
+        "permuted": wide.view(10, 100, 11, 100).permute(2, 0, 3, 1),
+        "conjugate": waves.conj().t(),
+        "negated": waves.conj().imag,
+        "empty": wide[:0],
+        "scalar": wide[4, 5],
+    }

@@ -36,6 +36,13 @@ constexpr u32 x_to_the(u64 exponent) {
   return result;
 }
 
+// kShifts[n] moves a remainder 2^n bytes further from the message's end.
+constexpr auto kShifts = [] {
+  std::array<u32, 64> shifts{x_to_the(8)};
+  for (size_t n = 1; n < shifts.size(); ++n) shifts[n] = multiply(shifts[n - 1], shifts[n - 1]);
+  return shifts;
+}();
+
 // kTables[n][b] is the remainder of byte b followed by n zero bytes.
 constexpr auto kTables = [] {
   std::array<std::array<u32, 256>, 8> tables{};
@@ -217,7 +224,19 @@ void stream_copy(u8* to, const u8* from, u64 nbytes) {
 }
 
 u32 crc32_shift(u32 crc, u64 nbytes_after) {
-  return nbytes_after == 0 ? crc : multiply(crc, x_to_the(8 * nbytes_after));
+  for (size_t bit = 0; nbytes_after != 0; ++bit, nbytes_after >>= 1) {
+    if (nbytes_after & 1) crc = multiply(crc, kShifts[bit]);
+  }
+  return crc;
+}
+
+u32 crc32_rows(const u8* from, u64 from_stride, u64 run, u64 count, u64 record_stride) {
+  const u32 shift = count > 1 ? crc32_shift(kOne, record_stride) : kOne;
+  u32 sum = 0;
+  for (u64 row = 0; row < count; ++row) {
+    sum = multiply(sum, shift) ^ crc32(0, from + row * from_stride, run);
+  }
+  return sum;
 }
 
 }  // namespace lazyload

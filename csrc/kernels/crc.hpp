@@ -16,6 +16,10 @@ void stream_copy(u8* to, const u8* from, u64 nbytes);
 // What a piece's CRC adds (by xor) to the CRC of a record that goes on for `nbytes_after`.
 u32 crc32_shift(u32 crc, u64 nbytes_after);
 
+// The xor of what `count` runs add to a record that ends with the last, and in which they start
+// `record_stride` bytes apart.
+u32 crc32_rows(const u8* from, u64 from_stride, u64 run, u64 count, u64 record_stride);
+
 // Every implementation that this processor can run, best first. `to` may be null.
 using CrcKernel = u32 (*)(u32 crc, u8* to, const u8* from, u64 nbytes);
 const std::vector<CrcKernel>& crc_kernels();

@@ -20,9 +20,10 @@ std::vector<T> unpack(PyObject* bytes) {
   return values;
 }
 
-PyObject* pack(const std::vector<Checksum>& checksums) {
+template <typename Pair>
+PyObject* pack(const std::vector<Pair>& values) {
   std::vector<u64> pairs;
-  for (const Checksum& sum : checksums) pairs.insert(pairs.end(), {sum.record, sum.crc});
+  for (const auto& [first, second] : values) pairs.insert(pairs.end(), {first, second});
   return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(pairs.data()), 8 * pairs.size());
 }
 
@@ -44,6 +45,12 @@ Segment parse_segment(PyObject* item) {
   checked(PyArg_ParseTuple(item, "KO|KKL", &nbytes, &origin, &offset, &file_bytes, &mtime_ns));
   if (PyBytes_Check(origin)) {
     return {nbytes, {PyBytes_AsString(origin), file_bytes, mtime_ns}, offset, {}};
+  }
+  if (PyLong_Check(origin)) {
+    unsigned long long pointer, stream = 0;
+    int device = Memory::kHost;
+    checked(PyArg_ParseTuple(item, "KK|iK", &nbytes, &pointer, &device, &stream));
+    return {nbytes, {}, 0, {}, {}, Memory{pointer, device, stream}};
   }
   if (PyTuple_Check(origin)) return {nbytes, {}, offset, {}, parse_remote(origin)};
   return {nbytes, {}, 0, [read = share(origin)](Span span, u8* to) {
@@ -139,20 +146,29 @@ PyObject* cuda_sink(PyObject* args) {
   return wrap_sink<CudaSink>(device, stream);
 }
 
-PyObject* file_sink(PyObject* args) {
+PyObject* reserve(PyObject* args) {
   const char* path;
   unsigned long long nbytes;
+  checked(PyArg_ParseTuple(args, "yK", &path, &nbytes));
+  without_gil([&] { reserve_file(path, nbytes); });
+  return Py_BuildValue("");
+}
+
+PyObject* file_sink(PyObject* args) {
+  const char* path;
   PyObject* records;
-  checked(PyArg_ParseTuple(args, "yKO", &path, &nbytes, &records));
-  return wrap_sink<FileSink>(path, nbytes, unpack<Span>(records));
+  int is_shared;
+  checked(PyArg_ParseTuple(args, "yOp", &path, &records, &is_shared));
+  return wrap_sink<FileSink>(path, unpack<Span>(records), is_shared != 0);
 }
 
 PyObject* write_file(PyObject* args) {
   PyObject* capsule;
-  unsigned long long offset, address, nbytes;
-  checked(PyArg_ParseTuple(args, "OKKK", &capsule, &offset, &address, &nbytes));
+  unsigned long long address, offset, run, count, stride;
+  checked(PyArg_ParseTuple(args, "OKKKKK", &capsule, &address, &offset, &run, &count, &stride));
   auto& sink = dynamic_cast<FileSink&>(sink_of(capsule));
-  without_gil([&] { sink.write(offset, reinterpret_cast<const u8*>(address), nbytes); });
+  const Rows rows{0, offset, run, count, run, stride};
+  without_gil([&] { sink.write(reinterpret_cast<const u8*>(address), rows); });
   return Py_BuildValue("");
 }
 
@@ -160,9 +176,9 @@ PyObject* finish_file(PyObject* args) {
   PyObject* capsule;
   checked(PyArg_ParseTuple(args, "O", &capsule));
   auto& sink = dynamic_cast<FileSink&>(sink_of(capsule));
-  std::vector<Checksum> checksums;
-  without_gil([&] { checksums = sink.finish(); });
-  return pack(checksums);
+  std::vector<Share> shares;
+  without_gil([&] { shares = sink.finish(); });
+  return pack(shares);
 }
 
 }  // namespace
@@ -176,6 +192,7 @@ PyMethodDef engine_functions[] = {
     exported<null_sink>("null_sink"),
     exported<host_sink>("host_sink"),
     exported<cuda_sink>("cuda_sink"),
+    exported<reserve>("reserve_file"),
     exported<file_sink>("file_sink"),
     exported<write_file>("write_file"),
     exported<finish_file>("finish_file"),

@@ -10,7 +10,7 @@ from math import prod
 from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence, Union
 
 from lazyload.core.dtypes import DType
-from lazyload.core.manifest import Inflated, Inline, Shape, Source, Stored
+from lazyload.core.manifest import AnySource, Shape, Stored
 from lazyload.core.pieces import FEW, Pieces
 from lazyload.core.pieces import Piece as Piece
 from lazyload.core.strides import contiguous_strides, restride, strides_of
@@ -259,7 +259,7 @@ def views_of(tensor: Expression) -> Sequence[Stored]:
     return [view for operand in operands_of(tensor) for view in views_of(operand)]
 
 
-def sources_of(tensors: Sequence[Expression]) -> list[Source | Inflated | Inline]:
+def sources_of(tensors: Sequence[Expression]) -> list[AnySource]:
     found = {tensor.record.source: None for tensor in tensors if type(tensor) is Stored}
     for tensor in [tensor for tensor in tensors if type(tensor) is not Stored]:
         found.update({view.record.source: None for view in views_of(tensor)})

@@ -6,7 +6,7 @@ Values that exist once per tensor are named tuples, which are the cheapest to ma
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple, Tuple
+from typing import Callable, NamedTuple, Tuple, Union
 
 from lazyload.core.dtypes import DType
 
@@ -54,10 +54,35 @@ class Inline:
     data: bytes
 
 
+@dataclass(frozen=True, eq=False)
+class Memory:
+    """A live tensor's bytes, which `locate` keeps alive.
+
+    `locate(idle)` waits for the work that writes them, and says where they are then: (address,) on
+    the host, (address, device, stream) on an NVIDIA GPU, or (read,) for `read(offset, nbytes)`.
+    """
+
+    name: str
+    nbytes: int
+    locate: Callable[[Callable[[], None]], tuple[object, ...]]
+
+
+@dataclass(frozen=True, eq=False)
+class Absent:
+    """A shard that another process of the group holds. It can be planned with, but not read."""
+
+    name: str
+    nbytes: int
+    member: int
+
+
+AnySource = Union[Source, Inflated, Inline, Memory, Absent]
+
+
 class Record(NamedTuple):
     """The bytes that one checksum covers: a storage of torch, or a tensor of safetensors."""
 
-    source: Source | Inflated | Inline
+    source: AnySource
     offset: int
     nbytes: int
     crc: int | None

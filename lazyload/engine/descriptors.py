@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 from itertools import zip_longest
-from typing import Iterable, Iterator, Mapping, Sequence, Union
+from typing import Iterable, Iterator, Mapping, Sequence
 
 from lazyload.core.dtypes import DTYPES, DType
 from lazyload.core.expression import (
@@ -14,14 +14,14 @@ from lazyload.core.expression import (
     Quantizer,
     stored_pieces,
 )
-from lazyload.core.manifest import NEGATE, Inflated, Inline, Source, Stored
+from lazyload.core.manifest import NEGATE, AnySource, Stored
 from lazyload.core.strides import strides_of
 from lazyload.errors import CheckpointError
 from lazyload.planning.copies import copies_of
 from lazyload.planning.requests import Request
 
 # The engine's address of each source's first byte.
-Bases = Mapping[Union[Source, Inflated, Inline], int]
+Bases = Mapping[AnySource, int]
 
 # A run takes about 200 bytes a copy, so many are given in several.
 MAX_BATCH_WORDS = 6 * 16_384

@@ -15,7 +15,16 @@ from lazyload.core.collector import with_collector
 from lazyload.core.expression import Expression, Quantized, sources_of, views_of
 from lazyload.core.extension import native
 from lazyload.core.limits import MIB
-from lazyload.core.manifest import Extent, Inflated, Inline, Record, Source
+from lazyload.core.manifest import (
+    Absent,
+    AnySource,
+    Extent,
+    Inflated,
+    Inline,
+    Memory,
+    Record,
+    Source,
+)
 from lazyload.core.text import log, name_tensors, size
 from lazyload.engine.descriptors import (
     describe_block,
@@ -72,7 +81,7 @@ class Engine:
             )
 
         segments: list[tuple[object, ...]] = []
-        self._bases: dict[Source | Inflated | Inline, int] = {}
+        self._bases: dict[AnySource, int] = {}
         inflater, end = Inflater(), 0
         sources = sources_of(expressions)
         for source in sources:
@@ -81,6 +90,10 @@ class Engine:
                 segments.append((source.nbytes, partial(inflater.read, source)))
             elif isinstance(source, Inline):
                 segments.append((source.nbytes, partial(_slice, source.data)))
+            elif isinstance(source, Memory):
+                segments.append((source.nbytes, *source.locate(self.idle)))
+            elif isinstance(source, Absent):
+                segments.append((source.nbytes, partial(_refuse, source)))
             else:
                 segments += map(_segment, source.extents)
         workers = min(max(len(os.sched_getaffinity(0)), MIN_WORKERS), MAX_WORKERS)
@@ -261,6 +274,12 @@ def _segment(extent: Extent) -> tuple[object, ...]:
 
 def _slice(data: bytes, offset: int, nbytes: int) -> bytes:
     return data[offset : offset + nbytes]
+
+
+def _refuse(source: Absent, offset: int, nbytes: int) -> bytes:
+    raise CheckpointError(
+        f"A part of {source.name!r} that only rank {source.member} holds can't be read here."
+    )
 
 
 @contextmanager

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
+from itertools import product
 from typing import TYPE_CHECKING, Callable, Iterable, Sequence
 
 from lazyload.core.extension import native
-from lazyload.core.strides import Box
+from lazyload.core.strides import Box, contiguous_strides
 from lazyload.engine.descriptors import pack, pairs
 from lazyload.engine.engine import file_errors
 from lazyload.engine.staging import Block
+from lazyload.planning.copies import rows_of
+from lazyload.planning.requests import Request
 
 if TYPE_CHECKING:
     from lazyload import _native
@@ -31,28 +34,43 @@ class Sink:
 
 
 class FileSink(Sink):
-    """An existing file. Each request has a span of it, which is checksummed as it is written."""
+    """An existing file, whose records are checksummed as they are written."""
 
-    def __init__(self, path: str, nbytes: int, spans: Sequence[tuple[int, int]]) -> None:
-        self._spans = spans
+    def __init__(
+        self,
+        path: str,
+        records: Sequence[tuple[int, int]],
+        requests: Sequence[Request],
+        offsets: Sequence[int],
+        is_shared: bool = False,
+    ) -> None:
+        """`records` are in file order. Each request starts at an offset, and stays in a record."""
+        self._requests, self._offsets = requests, offsets
         with file_errors():
-            edges = pack(edge for span in spans for edge in span)
-            self._native = native.file_sink(os.fsencode(path), nbytes, edges)
+            edges = pack(edge for record in records for edge in record)
+            self._native = native.file_sink(os.fsencode(path), edges, is_shared)
 
     def for_engine(self, device: str) -> _native.Sink:
         return self._native
 
     def address(self, index: int) -> int:
-        return self._spans[index][0]
+        return self._offsets[index]
 
     def put(self, index: int, blocks: Iterable[tuple[Box, Block]]) -> None:
-        position = self.address(index)
-        for _, block in blocks:
+        _, tensor, place = self._requests[index]
+        itemsize = tensor.dtype.itemsize
+        strides = place.byte_strides or contiguous_strides(tensor.shape, itemsize)
+        for box, block in blocks:
+            first = self.address(index) + sum(cut.start * step for cut, step in zip(box, strides))
+            run, axes = rows_of(block.tensor.shape, strides, itemsize)
+            *outer, (count, stride) = axes or [(1, 0)]
+            address = block.address
             with file_errors():
-                native.write_file(self._native, position, block.address, block.tensor.nbytes)
-            position += block.tensor.nbytes
+                for steps in product(*(range(0, n * step, step) for n, step in outer)):
+                    native.write_file(self._native, address, first + sum(steps), run, count, stride)
+                    address += run * count
 
-    def finish(self) -> dict[int, int]:
-        """Syncs the file, and gives the CRC of each span that was written whole, by its index."""
+    def finish(self) -> list[tuple[int, int]]:
+        """Syncs the file. Gives, for each record, a share of its CRC and the bytes written."""
         with file_errors():
-            return dict(pairs(native.finish_file(self._native)))
+            return list(pairs(native.finish_file(self._native)))

@@ -6,7 +6,7 @@ from typing import Iterable, NamedTuple
 
 from lazyload.core.expression import Expression, Quantized, views_of
 from lazyload.core.limits import KIB
-from lazyload.core.manifest import Record, Stored
+from lazyload.core.manifest import Memory, Record, Stored
 from lazyload.core.strides import span_bytes
 
 # A record is read whole, for its checksum, if at most this share of it is not wanted.
@@ -32,7 +32,7 @@ def plan_checks(tensors: Iterable[Expression]) -> Checks:
         for view in (tensor,) if type(tensor) is Stored else views_of(tensor):
             record = view.record
             if record.crc is None:
-                without_crc += view.nbytes
+                without_crc += 0 if type(record.source) is Memory else view.nbytes
             elif view.nbytes:
                 touched = view.nbytes if view.byte_strides is None else _touched_bytes(view)
                 wanted[record] = wanted.get(record, 0) + touched

@@ -40,5 +40,15 @@ def copies_of(tensor: Expression, to_strides: Shape | None = None) -> Iterator[C
         yield Copy(view, sum(map(int.__mul__, origin, to_strides)), width * itemsize, axes)
 
 
+def rows_of(shape: Shape, byte_strides: Shape, itemsize: int) -> tuple[int, list[tuple[int, int]]]:
+    """A box's longest runs, in bytes, and the counts and strides of the axes around them."""
+    run, axes = itemsize, [(n, stride) for n, stride in zip(shape, byte_strides) if n != 1]
+    while axes and axes[-1][1] == run:
+        run *= axes.pop()[0]
+    while len(axes) > 1 and axes[-2][1] == axes[-1][0] * axes[-1][1]:
+        axes[-2:] = [(axes[-2][0] * axes[-1][0], axes[-1][1])]
+    return run, axes
+
+
 def _inner(axis: Axis) -> int:
     return axis[1]

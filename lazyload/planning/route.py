@@ -8,7 +8,7 @@ from lazyload.core.dtypes import DTYPES, DType
 from lazyload.core.expression import Arithmetic, Cast, Expression, Joined, Quantized, is_stored
 from lazyload.core.limits import KIB, MIB
 from lazyload.core.manifest import Inflated, Stored
-from lazyload.planning.copies import Copy, copies_of
+from lazyload.planning.copies import Copy, copies_of, rows_of
 from lazyload.planning.requests import HOST, Medium, Place, Request
 
 # Shorter writes cost more than gathering a block on the host first.
@@ -46,8 +46,13 @@ def is_direct(tensor: Expression, place: Place) -> bool:
         return False
     if type(tensor) is Quantized:
         return not byte_strides
-    return medium is Medium.HOST or all(
-        _write_bytes(copy, tensor.dtype.itemsize) >= MIN_WRITE_BYTES[medium]
+    if medium is Medium.HOST:
+        return True
+    itemsize, enough_bytes = tensor.dtype.itemsize, MIN_WRITE_BYTES[medium]
+    if medium is Medium.FILE and byte_strides:  # no gathering makes a column block's rows longer
+        enough_bytes = min(enough_bytes, rows_of(tensor.shape, byte_strides, itemsize)[0])
+    return all(
+        _write_bytes(copy, itemsize) >= enough_bytes
         # Blocks of a file must come in its order, and each would inflate the record again.
         or (medium is Medium.FILE and isinstance(copy.view.record.source, Inflated))
         for copy in copies_of(tensor, byte_strides)

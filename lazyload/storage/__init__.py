@@ -5,7 +5,7 @@ from __future__ import annotations
 import posixpath
 from typing import Callable, Iterable
 
-from lazyload.core.manifest import Extent, Inflated, Inline, Source
+from lazyload.core.manifest import AnySource, Extent, Source
 from lazyload.storage.base import Storage
 from lazyload.storage.hub import HubStorage
 from lazyload.storage.local import LOCAL
@@ -34,7 +34,7 @@ def scheme_of(path: str) -> str:
     return scheme.lower() if is_url and scheme.isalnum() else ""
 
 
-def network_extents(sources: Iterable[Source | Inflated | Inline]) -> list[Extent]:
+def network_extents(sources: Iterable[AnySource]) -> list[Extent]:
     """Those on a network mount, whose page cache the ranks of a host share."""
     answers: dict[str, bool] = {}  # one file answers for its folder
     found = []
@@ -50,7 +50,7 @@ def network_extents(sources: Iterable[Source | Inflated | Inline]) -> list[Exten
     return found
 
 
-def remote_versions(path: str, sources: Iterable[Source | Inflated | Inline]) -> dict[str, str]:
+def remote_versions(path: str, sources: Iterable[AnySource]) -> dict[str, str]:
     """Which version of each remote file, and of their repository, this process has pinned."""
     if not isinstance(path, RemotePath):
         return {}

@@ -89,20 +89,21 @@ def test_the_public_calls_under_sanitizers(tmp_path, sanitizer, runtime):
     ("fault", "complaint"),
     [
         ("none", ""),
-        ("not pinned", "unpinned source"),
+        ("not pinned", "unpinned"),
         ("not portable", "pinned for another device only"),
         ("device 0's context", "wrong context"),
         ("slot overwritten", "slot reused too early"),
         ("spinning event", "spins"),
-        ("not drained", "unpinned while a copy reads it"),
+        ("not drained", "unpinned while a copy uses it"),
         ("event not destroyed", "leak: an event"),
         ("left pinned", "leak: pinned memory"),
         ("context left pushed", "leak: a pushed context"),
         ("context not released", "leak: a retained context"),
     ],
 )
-def test_the_standin_catches(standin, fault, complaint):
-    report = python(STANDIN / "misuse.py", fault, STANDIN=standin).stdout
+@pytest.mark.parametrize("direction", ["up", "down"])
+def test_the_standin_catches(standin, fault, complaint, direction):
+    report = python(STANDIN / "misuse.py", fault, direction, STANDIN=standin).stdout
     assert complaint in report if complaint else report == ""
 
 

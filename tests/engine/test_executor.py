@@ -121,8 +121,9 @@ def test_every_sink_gets_what_torch_computes(stored, data, block_bytes):
 
         path = Path(folder, "out")
         path.touch()
-        sink = FileSink(str(path), 8 + tensor.nbytes, [(8, 8 + tensor.nbytes)])
-        run(Request("a", tensor, Place(Medium.FILE)), sink)
+        request = Request("a", tensor, Place(Medium.FILE))
+        sink = FileSink(str(path), [(8, 8 + tensor.nbytes)], [request], [8])
+        run(request, sink)
         sink.finish()
         assert path.read_bytes()[8:] == raw_bytes(expected)
 

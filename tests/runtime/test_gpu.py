@@ -25,11 +25,14 @@ from support import (
     save,
     save_glm,
     torch_load,
+    views_of_all_strides,
     whole_glm,
+    write_live,
 )
 
 import lazyload
 from lazyload.runtime import devices
+from lazyload.runtime.live import live
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA GPU")
 BUSY_CYCLES = 1_500_000_000  # about a second
@@ -270,3 +273,25 @@ def test_a_patched_torch_load_puts_tensors_where_torch_does(location, tmp_path):
     model.weight.data = loaded["weight"].cuda()
     assert torch.equal(model.weight, weight)
     assert torch.equal(loaded["row"].to("cuda"), weight[3])
+
+
+def test_tensors_of_any_strides_are_read_from_every_gpu(tmp_path, caplog):
+    tensors = {
+        f"{index}.{name}": tensor
+        for index in range(min(torch.cuda.device_count(), 2))
+        for name, tensor in views_of_all_strides(f"cuda:{index}").items()
+    }
+    assert_same(write_live(tmp_path, {n: live(n, t) for n, t in tensors.items()}), tensors)
+    assert "pinned" not in caplog.text
+
+
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_tensor_is_read_after_the_work_on_its_stream(tmp_path, monkeypatch, waits):
+    if not waits:  # which leaves only the order on the stream
+        monkeypatch.setattr(devices, "await_stream", lambda *_: None)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        tensor = torch.empty(3000, 3000, device="cuda").fill_(1)
+        torch.cuda._sleep(BUSY_CYCLES)
+        tensor.fill_(7)
+        written = write_live(tmp_path, {"a": live("a", tensor), "b": live("b", tensor.t())})
+    assert all(values.eq(7).all() for values in written.values())

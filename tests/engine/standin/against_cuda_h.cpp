@@ -46,8 +46,10 @@ LAZYLOAD_DRIVER_FUNCTIONS(CHECK)
 #define FIELD(name) static_assert(offsetof(CUDA_MEMCPY2D, name) == offsetof(ours::Memcpy2D, name))
 FIELD(srcMemoryType);
 FIELD(srcHost);
+FIELD(srcDevice);
 FIELD(srcPitch);
 FIELD(dstMemoryType);
+FIELD(dstHost);
 FIELD(dstDevice);
 FIELD(dstPitch);
 FIELD(WidthInBytes);

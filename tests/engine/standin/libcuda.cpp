@@ -7,6 +7,7 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <set>
 #include <string>
@@ -27,6 +28,7 @@ struct Queue {
   int device;
   std::deque<std::function<void()>> work;
   uint64_t queued = 0, done = 0;
+  std::map<uint64_t, std::function<void()>> arrivals{};  // of downloads, by their position
 };
 struct Marker {
   int device;
@@ -96,36 +98,83 @@ Queue* queue_of(StreamHandle stream) {
   return nullptr;
 }
 
-Result upload(char* to, size_t to_pitch, const char* from, size_t from_pitch, size_t width,
-              size_t height, StreamHandle stream) {
+struct Transfer {
+  char* to;
+  size_t to_pitch;
+  const char* from;
+  size_t from_pitch, width, height;
+
+  std::string source() const { return gather(from, from_pitch); }
+  std::string destination() const { return gather(to, to_pitch); }
+  void write(const std::string& bytes) const {
+    for (size_t row = 0; row < height; ++row) bytes.copy(to + row * to_pitch, width, row * width);
+  }
+  // Slower than any read, so that a worker which does not wait overtakes its own copies.
+  void take_time() const {
+    std::this_thread::sleep_for(std::chrono::microseconds(20 + width * height / 1024));
+  }
+  std::string gather(const char* first, size_t pitch) const {
+    std::string bytes;
+    for (size_t row = 0; row < height; ++row) bytes.append(first + row * pitch, width);
+    return bytes;
+  }
+};
+
+// Counts a copy against the pin that holds its rows on the host. Null if there is none.
+Pin* use_pin(const char* first, size_t pitch, const Transfer& rows, const Queue& queue,
+             const std::string& side) {
+  auto pin = state.pins.upper_bound(first);
+  const char* end = first + (rows.height - 1) * pitch + rows.width;
+  if (pin == state.pins.begin() || (--pin, end > pin->first + pin->second.nbytes)) {
+    return fault("unpinned " + side), nullptr;  // the real driver copes, slowly
+  }
+  if (!pin->second.portable && pin->second.device != queue.device) {
+    return fault("unpinned " + side + ": it is pinned for another device only"), nullptr;
+  }
+  return ++pin->second.copies, &pin->second;
+}
+
+Result upload(Transfer rows, StreamHandle stream) {
   Queue* queue = queue_of(stream);
   if (!queue) return kInvalidContext;
-  auto pin = state.pins.upper_bound(from);
-  const char* end = from + (height - 1) * from_pitch + width;
-  if (pin == state.pins.begin() || (--pin, end > pin->first + pin->second.nbytes)) {
-    fault("unpinned source");  // the real driver copes, slowly
-    pin = state.pins.end();
-  } else if (!pin->second.portable && pin->second.device != queue->device) {
-    return fault("unpinned source: it is pinned for another device only");
-  } else {
-    ++pin->second.copies;
-  }
-  const char* base = pin == state.pins.end() ? nullptr : pin->first;
-  std::string promised;
-  for (size_t row = 0; row < height; ++row) promised.append(from + row * from_pitch, width);
-  enqueue(queue, [=, promised = std::move(promised)] {
-    // Slower than any read, so that a worker which does not wait overtakes its own copies.
-    std::this_thread::sleep_for(std::chrono::microseconds(20 + promised.size() / 1024));
-    bool intact = true;
-    for (size_t row = 0; row < height; ++row) {
-      intact &= std::memcmp(from + row * from_pitch, &promised[row * width], width) == 0;
-      std::memcpy(to + row * to_pitch, from + row * from_pitch, width);
-    }
+  Pin* pin = use_pin(rows.from, rows.from_pitch, rows, *queue, "source");
+  enqueue(queue, [rows, pin, promised = rows.source()] {
+    rows.take_time();
+    const std::string found = rows.source();
+    rows.write(found);
     const Lock lock(state.mutex);
-    if (!intact) fault("slot reused too early");
-    if (base) --state.pins.at(base).copies;
+    if (found != promised) fault("slot reused too early");
+    if (pin) --pin->copies;
   });
   return kSuccess;
+}
+
+// The host's bytes are spoilt at once, and get their values only when the copy is waited for.
+Result download(Transfer rows, StreamHandle stream) {
+  Queue* queue = queue_of(stream);
+  if (!queue) return kInvalidContext;
+  Pin* pin = use_pin(rows.to, rows.to_pitch, rows, *queue, "destination");
+  const auto spoilt = [rows] { return std::string(rows.width * rows.height, '\xA5'); };
+  const auto values = std::make_shared<std::string>();
+  rows.write(spoilt());
+  enqueue(queue, [rows, values] {
+    rows.take_time();
+    *values = rows.source();
+  });
+  queue->arrivals.emplace(queue->queued, [=] {
+    if (rows.destination() != spoilt()) fault("slot reused too early");
+    rows.write(*values);
+    if (pin) --pin->copies;
+  });
+  return kSuccess;
+}
+
+void await(Lock& lock, Queue* queue, uint64_t position) {
+  state.changed.wait(lock, [=] { return queue->done >= position; });
+  auto& arrivals = queue->arrivals;
+  while (!arrivals.empty() && arrivals.begin()->first <= position) {
+    arrivals.extract(arrivals.begin()).mapped()();
+  }
 }
 
 }  // namespace
@@ -211,7 +260,7 @@ Result cuMemHostUnregister(void* data) {
   ENTER_CONTEXT();
   const auto pin = state.pins.find(static_cast<char*>(data));
   if (pin == state.pins.end()) return fault("unpinned twice");
-  if (pin->second.copies > 0) fault("unpinned while a copy reads it");
+  if (pin->second.copies > 0) return fault("unpinned while a copy uses it");
   // Like other calls that change the GPU's mappings, this may wait for every stream.
   state.changed.wait(lock, [] {
     for (const Queue* queue : state.queues) {
@@ -225,32 +274,35 @@ Result cuMemHostUnregister(void* data) {
 Result cuMemcpyHtoDAsync_v2(DevicePointer to, const void* from, size_t nbytes,
                             StreamHandle stream) {
   ENTER_CONTEXT();
-  return upload(reinterpret_cast<char*>(to), 0, static_cast<const char*>(from), 0, nbytes, 1,
+  return upload({reinterpret_cast<char*>(to), 0, static_cast<const char*>(from), 0, nbytes, 1},
                 stream);
+}
+Result cuMemcpyDtoHAsync_v2(void* to, DevicePointer from, size_t nbytes, StreamHandle stream) {
+  ENTER_CONTEXT();
+  return download({static_cast<char*>(to), 0, reinterpret_cast<char*>(from), 0, nbytes, 1}, stream);
 }
 Result cuMemcpy2DAsync_v2(const Memcpy2D* copy, StreamHandle stream) {
   ENTER_CONTEXT();
   if (state.refuses_pitched) return kInvalidValue;
-  if (copy->srcMemoryType != kMemoryTypeHost || copy->dstMemoryType != kMemoryTypeDevice ||
-      copy->srcXInBytes || copy->srcY || copy->dstXInBytes || copy->dstY || !copy->Height ||
+  const auto [host, device] = std::minmax(copy->srcMemoryType, copy->dstMemoryType);
+  if (host != kMemoryTypeHost || device != kMemoryTypeDevice || copy->srcXInBytes || copy->srcY ||
+      copy->dstXInBytes || copy->dstY || !copy->Height ||
       std::min(copy->srcPitch, copy->dstPitch) < copy->WidthInBytes ||
       std::max(copy->srcPitch, copy->dstPitch) > kMaxPitch) {
     return fault("invalid pitched copy");
   }
-  return upload(reinterpret_cast<char*>(copy->dstDevice), copy->dstPitch,
-                static_cast<const char*>(copy->srcHost), copy->srcPitch, copy->WidthInBytes,
-                copy->Height, stream);
-}
-Result cuMemcpyDtoH_v2(void* to, DevicePointer from, size_t nbytes) {
-  ENTER_CONTEXT();
-  return std::memcpy(to, reinterpret_cast<void*>(from), nbytes), kSuccess;
+  const bool is_upload = copy->srcMemoryType == kMemoryTypeHost;
+  void* to = is_upload ? reinterpret_cast<void*>(copy->dstDevice) : copy->dstHost;
+  const void* from = is_upload ? copy->srcHost : reinterpret_cast<void*>(copy->srcDevice);
+  const Transfer rows{static_cast<char*>(to), copy->dstPitch,     static_cast<const char*>(from),
+                      copy->srcPitch,         copy->WidthInBytes, copy->Height};
+  return is_upload ? upload(rows, stream) : download(rows, stream);
 }
 Result cuStreamSynchronize(StreamHandle stream) {
   ENTER_CONTEXT();
   Queue* queue = queue_of(stream);
   if (!queue) return kInvalidContext;
-  state.changed.wait(lock, [queue, end = queue->queued] { return queue->done >= end; });
-  return kSuccess;
+  return await(lock, queue, queue->queued), kSuccess;
 }
 
 Result cuEventCreate(EventHandle* event, unsigned flags) {
@@ -271,7 +323,7 @@ Result cuEventRecord(EventHandle event, StreamHandle stream) {
 Result cuEventSynchronize(EventHandle event) {
   ENTER_CONTEXT();
   const Marker marker = *reinterpret_cast<Marker*>(event);
-  state.changed.wait(lock, [&] { return !marker.queue || marker.queue->done >= marker.position; });
+  if (marker.queue) await(lock, marker.queue, marker.position);
   return kSuccess;
 }
 Result cuEventDestroy_v2(EventHandle event) {
@@ -338,7 +390,8 @@ const char* standin_report() {
   if (state.pushed) fault("leak: a pushed context");
   if (state.references[0] || state.references[1]) fault("leak: a retained context");
   for (const Queue* queue : state.queues) {
-    if (queue->done < queue->queued) fault("copies are still in flight");
+    if (queue->done < queue->queued || !queue->arrivals.empty())
+      fault("copies are still in flight");
   }
   state.reported = state.faults;
   state.faults.clear();

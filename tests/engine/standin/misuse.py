@@ -2,11 +2,12 @@
 
 import ctypes
 import sys
+import time
 from ctypes import byref, c_size_t, c_void_p
 
 from driver import cuda, report
 
-fault = sys.argv[1]
+fault, direction = sys.argv[1:]
 slot, target = ctypes.create_string_buffer(b"a" * 63), ctypes.create_string_buffer(64)
 contexts, event = [c_void_p(), c_void_p()], c_void_p()
 stream = c_void_p(cuda.standin_create_stream(1))
@@ -31,12 +32,19 @@ if fault != "device 0's context":
     enter(1)
 cuda.cuEventCreate(byref(event), 2 if fault == "spinning event" else 3)
 cuda.standin_queue_fill(stream, target, c_size_t(64), 300)
-cuda.cuMemcpyHtoDAsync_v2(target, slot, c_size_t(64), stream)
+if direction == "up":
+    cuda.cuMemcpyHtoDAsync_v2(target, slot, c_size_t(64), stream)
+else:
+    cuda.cuMemcpyDtoHAsync_v2(slot, target, c_size_t(64), stream)
 cuda.cuEventRecord(event, stream)
 if fault == "slot overwritten":
     slot[0] = b"b"
+if direction == "down" and fault == "none":
+    time.sleep(0.4)
+    assert b"\x55" not in slot.raw, "the bytes came without a wait"
 if fault != "not drained":
     cuda.cuEventSynchronize(event)
+    assert direction == "up" or fault != "none" or slot.raw == b"\x55" * 64
 if fault != "event not destroyed":
     cuda.cuEventDestroy_v2(event)
 if fault != "device 0's context":

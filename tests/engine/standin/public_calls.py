@@ -26,12 +26,18 @@ from support import (
     rezip,
     save,
     save_glm,
+    views_of_all_strides,
     whole_glm,
+    write_live,
 )
 
 import lazyload
 from lazyload import _native, lazy
+from lazyload.core.dtypes import DTYPES
+from lazyload.core.expression import cast
+from lazyload.quantization import SCHEMES
 from lazyload.runtime import devices
+from lazyload.runtime.live import live
 from lazyload.storage.local import LocalStorage
 
 assert os.path.dirname(_native.__file__) == os.environ["PACKAGE"], "another build is in use"
@@ -233,6 +239,46 @@ def test_lazy_slices_go_through_the_driver(path, weights, dtype):
     assert torch.equal(target, large.roll(2000, 1).to(dtype))
     assert torch.equal(turned, weights["turned"].t().to(dtype))
     assert calls("cuMemcpyHtoDAsync_v2") > before
+
+
+@pytest.mark.parametrize("buffer_bytes", [64 << 10, 32 << 20])
+def test_tensors_of_any_strides_come_from_the_device(tmp_path, buffer_bytes):
+    tensors, before = views_of_all_strides(), calls("cuMemcpyDtoHAsync_v2")
+    leaves = {name: live(name, tensor) for name, tensor in tensors.items()}
+    assert_same(write_live(tmp_path, leaves, buffer_bytes), tensors)
+    assert calls("cuMemcpyDtoHAsync_v2") > before
+
+
+def test_casts_and_quantization_of_two_devices_in_one_file(tmp_path, monkeypatch):
+    name, weight, before = "a.dense.weight", random(900, 4000), calls("retain 0")
+    tensors = SCHEMES["int4"].apply(name, live(name, weight))
+    monkeypatch.setattr(devices, "cuda_target", lambda device: (0, 0))
+    tensors["wide"] = cast(live("wide", weight), DTYPES["float32"])
+    expected = {**glm_quantized({name: weight}, 4), "wide": weight.float()}
+    assert_same(write_live(tmp_path, tensors), expected)
+    assert calls("retain 0") > before
+
+
+def test_copies_from_the_device_come_after_queued_work(tmp_path):
+    tensor = torch.zeros(9 << 20, dtype=torch.uint8)
+    address, nbytes = ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(len(tensor))
+    cuda.standin_queue_fill(ctypes.c_void_p(STREAM), address, nbytes, 300)
+    assert write_live(tmp_path, {"a": live("a", tensor)})["a"].eq(0x55).all()
+
+
+def test_a_few_columns_come_as_pitched_copies(tmp_path):
+    columns, before = random(2000, 4000)[:, 100:200], calls("cuMemcpyDtoHAsync_v2")
+    assert_same(write_live(tmp_path, {"a": live("a", columns)}), {"a": columns})
+    assert calls("cuMemcpyDtoHAsync_v2") - before < 50
+
+
+@pytest.mark.parametrize(
+    "function", ["cuEventCreate", "cuMemcpyDtoHAsync_v2", "cuEventRecord", "cuEventSynchronize"]
+)
+def test_a_failed_copy_from_the_device_leaves_nothing_in_flight(tmp_path, weights, function):
+    cuda.standin_fail(function.encode(), 2)
+    with pytest.raises(RuntimeError, match=f"{function}: injected"):
+        write_live(tmp_path, {"a": live("a", weights["large"])})
 
 
 # Left out where torch is too old, and not skipped: test_cuda.py takes any skip for a fault.
