@@ -14,6 +14,7 @@ from lazyload.api.arguments import (
     parse_reading,
     parse_rules,
     parse_size,
+    parse_source,
     parse_target,
 )
 from lazyload.api.options import AnyPath, ConvertOptions, Options, takes
@@ -28,6 +29,8 @@ from lazyload.core.text import listing, log
 from lazyload.engine.progress import Progress
 from lazyload.engine.staging import Block
 from lazyload.errors import CheckpointError, UsageError
+from lazyload.export.folders import open_adapter, open_model_folder
+from lazyload.export.layout import Exported
 from lazyload.layouts import open_components
 from lazyload.layouts.huggingface.diffusers import SeveralModels
 from lazyload.planning.catalog import Catalog
@@ -45,6 +48,8 @@ def convert(
     source: AnyPath,
     destination: AnyPath,
     *,
+    adapter: AnyPath | None = None,
+    config: AnyPath | None = None,
     format: str = "safetensors",
     max_shard_size: int | str | None = None,
     force: bool = False,
@@ -56,6 +61,8 @@ def convert(
         source: Anything that `load_tp_checkpoint` reads. It is never written.
             A diffusers pipeline is converted component by component.
         destination: One file if it ends in ".safetensors"; else a folder with a file for each rank.
+        adapter: The folder or URL of a peft LoRA, which is merged in before any cast.
+        config: A folder or URL whose config and tokenizer go with weights that have none.
         format: "safetensors", or "pt" for `latest` and `<tag>/mp_rank_XX_model_states.pt`.
         max_shard_size: Bytes, or text such as "5GB". Writes one rank with a Hugging Face index.
         force: Replace a checkpoint at the destination, once the new one is whole.
@@ -75,9 +82,20 @@ def convert(
     )
     path = Path(parse_path(destination))
     is_file = path.suffix == ".safetensors"
+    if config is not None:  # transformers opens whole tensors
+        target = replace(target, world_size=target.world_size or 1)
     wanted = OutputOptions(target, format, path.name if is_file else "", max_shard_bytes)
     with collector_paused():
         catalogs, pipeline = _open_models(source, options, wanted)
+        if adapter is not None or config is not None:
+            if pipeline:
+                raise UsageError(
+                    f"{pipeline.path} is a diffusers pipeline, and --adapter and --config are for "
+                    f"one model. Pass the folder of one of its components: {listing(catalogs)}."
+                )
+            target = replace(target, world_size=catalogs[""].degree(target))
+            wanted = replace(wanted, target=target)
+            catalogs = {"": _export(catalogs[""], config, adapter)}
         conversion = plan_conversion(catalogs, pipeline, wanted, path)
     # Ranks that are cut from one shard may each want a part of the same bytes.
     is_shared = any(c.degree(target) > c.layout.world_size for c in catalogs.values())
@@ -126,6 +144,18 @@ def _open_models(
     layouts = open_components(pipeline, components, options.get("variant"))
     path, no_rules = parse_path(source), parse_rules(None)
     return {name: Catalog(path, layout, no_rules) for name, layout in layouts.items()}, pipeline
+
+
+def _export(source: Catalog, config: AnyPath | None, adapter: AnyPath | None) -> Catalog:
+    layout = Exported(source)
+    if config is not None:
+        layout.take_config(open_model_folder(parse_source(config)))
+    if adapter is not None:
+        opened = open_adapter(parse_source(adapter))
+        from lazyload.frameworks.skeleton import describe_model  # only now, since it takes torch
+
+        layout.merge(opened, describe_model)
+    return Catalog(source.path, layout, parse_rules(None))
 
 
 def _log_plan(conversion: Conversion, path: Path) -> None:

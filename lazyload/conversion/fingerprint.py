@@ -52,6 +52,7 @@ def _describe(catalog: Catalog, options: OutputOptions) -> object:
             options.format,
             options.max_shard_bytes,
             *sorted(options.metadata.items()),
+            *layout.recipe,
         ),
     )
 

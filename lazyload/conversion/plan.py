@@ -62,6 +62,7 @@ def plan_conversion(
         conversion.notes += (f"{layout.name}: {note}" for note in own_options.notes)
         conversion.source_paths.update(
             [catalog.path, layout.name, *([layout.folder.parent.path] if layout.tag else ())],
+            layout.inputs,
             (extent.path for file in source_files(catalog) for extent in file.source.extents),
         )
         root = pipeline or layout.root
@@ -107,6 +108,7 @@ def _search(catalog: Catalog, root: Folder, destination: Path) -> Search:
     layout = catalog.layout
     sources = [file.source for file in source_files(catalog)]
     handled = {source.name for source in sources}
+    handled.update(layout.inputs)
     if layout.index_file:
         handled.add(posixpath.join(layout.folder.path, layout.index_file))
     nbytes = sum(source.nbytes for source in sources)

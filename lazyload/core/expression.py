@@ -71,6 +71,31 @@ class Arithmetic(NamedTuple):
         return max(accumulate(changes))
 
 
+class Product(NamedTuple):
+    """`scale` times the sum of `left * right` over their last axis: the change that a LoRA makes.
+
+    Their other axes are this tensor's, or have a length of 1 and stand for all of one.
+    """
+
+    dtype: DType
+    shape: Shape
+    nbytes: int
+    left: Expression
+    right: Expression
+    scale: float
+
+
+class Rescaled(NamedTuple):
+    """A box of `source`, from `origin` on, once each row has the norm that `norms` gives it."""
+
+    dtype: DType
+    shape: Shape
+    nbytes: int
+    source: Expression  # the same rows, whole
+    norms: Expression
+    origin: Shape
+
+
 class Result(NamedTuple):
     """One of the tensors that quantization makes of a weight."""
 
@@ -119,7 +144,7 @@ class Quantized(NamedTuple):
         return self.result == self.quantizer.results[0]
 
 
-Expression = Union[Stored, Joined, Cast, Arithmetic, Quantized]
+Expression = Union[Stored, Joined, Cast, Arithmetic, Product, Rescaled, Quantized]
 
 
 def join(like: Expression, shape: Shape, pieces: Sequence[Piece]) -> Expression:
@@ -193,6 +218,15 @@ def _number(value: Any) -> Number:
     return Number(value, repr(value))
 
 
+def product(left: Expression, right: Expression, scale: float) -> Product:
+    shape = tuple(map(max, left.shape[:-1], right.shape[:-1]))
+    return Product(left.dtype, shape, prod(shape) * left.dtype.itemsize, left, right, scale)
+
+
+def rescaled(source: Expression, norms: Expression) -> Rescaled:
+    return Rescaled(*source[:3], source, norms, (0,) * len(source.shape))
+
+
 def quantized(source: Expression, quantizer: Quantizer, result: Result) -> Quantized:
     shape = result.shape_for(source.shape)
     nbytes = prod(shape) * result.dtype.itemsize
@@ -227,6 +261,8 @@ def operands_of(tensor: Expression) -> Sequence[Expression]:
         return (tensor.source,)
     if isinstance(tensor, Arithmetic):
         return [term for term in tensor.terms if not isinstance(term, Step)]
+    if isinstance(tensor, (Product, Rescaled)):
+        return tensor[3:5]
     if isinstance(tensor, Joined):
         pieces = tensor.pieces
         return list(pieces.vectors()) if type(pieces) is Flat else [own for _, own in pieces]

@@ -10,10 +10,13 @@ from lazyload.core.expression import (
     Expression,
     Joined,
     Piece,
+    Product,
     Quantized,
+    Rescaled,
     join,
     map_operands,
     pieces_of,
+    product,
     quantized,
 )
 from lazyload.core.manifest import Shape, Stored
@@ -35,6 +38,12 @@ def crop(tensor: Expression, box: Box) -> Expression:
         return restride(tensor, shape, strides, sum(c.start * s for c, s in zip(box, strides)))
     if isinstance(tensor, Quantized):
         return _crop_quantized(tensor, box, shape)
+    if isinstance(tensor, Product):
+        return product(
+            _crop_factor(tensor.left, box), _crop_factor(tensor.right, box), tensor.scale
+        )
+    if isinstance(tensor, Rescaled):
+        return _crop_rescaled(tensor, box, shape)
     if not isinstance(tensor, Joined):
         return map_operands(tensor, lambda operand: crop(operand, box))
     pieces = []
@@ -100,6 +109,17 @@ def reinterpret(tensor: Expression, dtype: DType) -> Expression | None:
             return None
     kept = unless_contiguous(shape, strides, new)
     return tensor._replace(dtype=dtype, shape=shape, byte_strides=kept)
+
+
+def _crop_factor(factor: Expression, box: Box) -> Expression:
+    cuts = (cut if length > 1 else slice(0, 1) for cut, length in zip(box, factor.shape))
+    return crop(factor, (*cuts, slice(0, factor.shape[-1])))
+
+
+def _crop_rescaled(tensor: Rescaled, box: Box, shape: Shape) -> Rescaled:
+    source, norms = (narrow(each, 0, box[0].start, box[0].stop) for each in tensor[3:5])
+    origin = (0, *(at + cut.start for at, cut in zip(tensor.origin[1:], box[1:])))
+    return Rescaled(tensor.dtype, shape, prod(shape) * tensor.dtype.itemsize, source, norms, origin)
 
 
 def _crop_quantized(tensor: Quantized, box: Box, shape: Shape) -> Quantized:

@@ -14,10 +14,13 @@ from lazyload.core.expression import (
     Expression,
     Joined,
     Piece,
+    Product,
     Quantized,
+    Rescaled,
     join,
     map_operands,
     pieces_of,
+    product,
 )
 from lazyload.core.manifest import Shape, Stored
 from lazyload.core.pieces import pieces_near
@@ -82,7 +85,7 @@ def merge_axes(tensor: Expression, shape: Shape, max_runs: int = MAX_RUNS) -> Ex
 
 def _merge(tensor: Expression, axis: int, max_runs: int) -> Expression:
     """Joins an axis with the next. Where no strides can say that, each run is a piece."""
-    if isinstance(tensor, Quantized) or axis < 0:
+    if isinstance(tensor, (Product, Rescaled, Quantized)) or axis < 0:
         raise IrregularView
     if not isinstance(tensor, (Stored, Joined)):
         return map_operands(tensor, lambda operand: _merge(operand, axis, max_runs))
@@ -131,7 +134,12 @@ def _reindex(
         strides = strides_of(tensor)
         start, *steps = (sum(map(int.__mul__, index, strides)) for index in (first, *moves))
         return restride(tensor, shape, steps, start)
-    if isinstance(tensor, Quantized):
+    if isinstance(tensor, Product):
+        left, right = (_reindex_factor(each, shape, first, moves) for each in tensor[3:5])
+        if tuple(map(max, left.shape[:-1], right.shape)) != shape:  # the view repeats elements
+            raise IrregularView
+        return product(left, right, tensor.scale)
+    if isinstance(tensor, (Rescaled, Quantized)):
         axes = range(len(tensor.shape))
         straight = [[int(k == n) for k in axes] for n in axes]
         if len(shape) != len(axes) or any(
@@ -151,6 +159,18 @@ def _reindex(
             part = _reindex(piece.tensor, tuple(b - a for a, b in box), corner, moves)
             pieces.append(Piece(tuple(a for a, _ in box), part))
     return join(tensor, shape, pieces)
+
+
+def _reindex_factor(
+    factor: Expression, shape: Shape, first: list[int], moves: list[list[int]]
+) -> Expression:
+    """It stays in place along its axes of one element, and keeps its last axis whole."""
+    start, *steps = (
+        [*(at if length > 1 else 0 for at, length in zip(index, factor.shape)), 0]
+        for index in (first, *moves)
+    )
+    lengths = (*(n if any(step) else 1 for n, step in zip(shape, steps)), factor.shape[-1])
+    return _reindex(factor, lengths, start, [*steps, [*[0] * len(first), 1]])
 
 
 def _split(length: int, stride: int, shape: Shape, steps: Shape) -> list[tuple[int, int]]:

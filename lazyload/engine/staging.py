@@ -12,7 +12,9 @@ from lazyload.core.expression import (
     Arithmetic,
     Expression,
     Joined,
+    Product,
     Quantized,
+    Rescaled,
     cast,
     operands_of,
     quantized,
@@ -20,7 +22,7 @@ from lazyload.core.expression import (
 from lazyload.core.extension import native
 from lazyload.core.limits import MIB
 from lazyload.core.manifest import Stored
-from lazyload.core.slicing import crop
+from lazyload.core.slicing import crop, narrow
 from lazyload.core.strides import Box, boxes, strides_of
 from lazyload.engine.descriptors import arithmetic_dtype
 from lazyload.engine.engine import Engine
@@ -28,6 +30,8 @@ from lazyload.planning.requests import HOST, Medium, Request
 from lazyload.planning.route import is_native, whole_result
 
 BLOCK_BYTES = 4 * MIB  # with all that a block is computed from
+FACTOR_BYTES = 8 * MIB  # of each factor of a product. A larger one is read anew for each block.
+FACTOR_LEVEL = 1 << 20  # beyond those of any operand
 
 
 class Block(NamedTuple):
@@ -51,6 +55,7 @@ class Stager:
     def __init__(self, engine: Engine, calculate: Calculate) -> None:
         self._engine, self._calculate = engine, calculate
         self._buffers: dict[int, mmap.mmap] = {}
+        self._factors: dict[int, Block] = {}  # by their levels
         # Of the codes that were staged last, block by block, so that their weight is read once.
         self._scales: dict[Quantized, ctypes.Array[ctypes.c_char]] = {}
         self._band: tuple[object, int] = None, 0  # that weight with its quantizer, and their rows
@@ -84,6 +89,7 @@ class Stager:
 
     def release(self) -> None:
         self._buffers.clear()
+        self._factors.clear()
         self._scales.clear()
 
     def _bands(self, tensor: Expression, result: Quantized) -> Iterator[Box]:
@@ -108,12 +114,35 @@ class Stager:
         block = self._block(tensor, level)
         if type(tensor) is Quantized and tensor.is_whole:
             self._quantize(name, tensor, block.address, level)
+        elif isinstance(tensor, (Product, Rescaled)):
+            self._calculate(name, block, self._pairs(name, tensor, level))
         elif is_native(tensor):
             request = Request(name, tensor, HOST)
             self._engine.copy([request], [block.address], native.host_sink(True))
         else:
             operands = (self._evaluate(name, each, level + 2) for each in _inputs(tensor))
             self._calculate(name, block, operands)
+        return block
+
+    def _pairs(self, name: str, tensor: Product | Rescaled, level: int) -> Iterator[Block]:
+        if isinstance(tensor, Rescaled):
+            yield self._evaluate(name, tensor.source, level + 2)
+            yield self._factor(name, tensor.norms, FACTOR_LEVEL)
+            return
+        axis, rank = len(tensor.shape), tensor.left.shape[-1]
+        step = max(1, FACTOR_BYTES * rank // max(tensor.left.nbytes, tensor.right.nbytes))
+        for start in range(0, rank, step):
+            for own_level, factor in enumerate((tensor.left, tensor.right), FACTOR_LEVEL):
+                yield self._factor(
+                    name, narrow(factor, axis, start, min(start + step, rank)), own_level
+                )
+
+    def _factor(self, name: str, tensor: Expression, level: int) -> Block:
+        """Kept at a level of its own, since the next block needs one of two factors again."""
+        block = self._factors.pop(level, None)
+        if block is None or block.tensor != tensor:
+            block = self._evaluate(name, tensor, level)
+        self._factors[level] = block
         return block
 
     def _quantize(self, name: str, tensor: Quantized, address: int, level: int) -> None:
@@ -155,6 +184,10 @@ def _element_bytes(tensor: Expression) -> int:
     if is_native(tensor):
         return tensor.dtype.itemsize
     own = 8 if tensor.dtype.kind == "integer" else tensor.dtype.itemsize
+    if type(tensor) is Product:
+        return own
+    if type(tensor) is Rescaled:  # it is cut from whole rows
+        return own + _element_bytes(tensor.source) * -(-tensor.source.nbytes // tensor.nbytes)
     if type(tensor) is Quantized:  # it is made from whole groups, or cut from them
         (whole,) = _inputs(tensor)
         return own + -(-whole.nbytes // prod(tensor.shape))
@@ -166,7 +199,7 @@ def _element_bytes(tensor: Expression) -> int:
 def _storage_order(tensor: Expression) -> list[int] | None:
     """The axes from the widest stride down: cutting them so reads a transposed tensor once."""
     while type(tensor) is not Stored:
-        if type(tensor) is Quantized or not tensor.nbytes:
+        if isinstance(tensor, (Product, Quantized)) or not tensor.nbytes:
             return None
         tensor = (
             next(iter(tensor.pieces)).tensor if type(tensor) is Joined else operands_of(tensor)[0]

@@ -105,6 +105,9 @@ class Layout:
     stem = ""
     index_file = ""
     root: Folder | None = None  # what the caller's path stands for, unless that is one file
+    # Where a config or an adapter was added: their paths, and all of them that decides the values.
+    inputs: Sequence[str] = ()
+    recipe: Sequence[object] = ()
 
     def __init__(self, folder: Folder, query: Query) -> None:
         self.folder, self.query, self.name = folder, query, folder.path

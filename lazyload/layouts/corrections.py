@@ -26,7 +26,7 @@ def correct(name: str, source: Source, world_size: int, dtype: DType | None) -> 
         log.warning("%s It is copied without corrections.", error)
         return source
     if name == HF_CONFIG:
-        changed = _with_dtype(settings, dtype) if dtype else dict(settings)
+        changed = with_dtype(settings, dtype) if dtype else dict(settings)
         changed.pop(NAMED_WEIGHTS, None)  # the weights get the usual names
         return source if changed == settings else encode_json(changed)
     if name == SAT_CONFIG:
@@ -41,12 +41,12 @@ def encode_json(settings: dict[str, Any]) -> bytes:
     return json.dumps(settings, indent=2).encode()
 
 
-def _with_dtype(settings: dict[str, Any], dtype: DType, levels: int = 3) -> dict[str, Any]:
+def with_dtype(settings: dict[str, Any], dtype: DType, levels: int = 3) -> dict[str, Any]:
     """Each tower of a model has a config of its own."""
     changed = dict(settings)
     for key, value in settings.items():
         if key in DTYPE_KEYS:
             changed[key] = dtype.name
         elif levels and isinstance(value, dict) and "model_type" in value:
-            changed[key] = _with_dtype(value, dtype, levels - 1)
+            changed[key] = with_dtype(value, dtype, levels - 1)
     return changed

@@ -5,7 +5,16 @@ from __future__ import annotations
 from typing import Sequence
 
 from lazyload.core.dtypes import DTYPES, DType
-from lazyload.core.expression import Arithmetic, Cast, Expression, Joined, Quantized, is_stored
+from lazyload.core.expression import (
+    Arithmetic,
+    Cast,
+    Expression,
+    Joined,
+    Product,
+    Quantized,
+    Rescaled,
+    is_stored,
+)
 from lazyload.core.limits import KIB, MIB
 from lazyload.core.manifest import Inflated, Stored
 from lazyload.planning.copies import Copy, copies_of, rows_of
@@ -31,7 +40,7 @@ def is_native(tensor: Expression) -> bool:
         return tensor.is_whole and _is_gathered(tensor.source)
     if type(tensor) is Joined and not is_stored(tensor):
         return all(type(own) is not Quantized and is_native(own) for _, own in tensor.pieces)
-    return type(tensor) is not Arithmetic
+    return not isinstance(tensor, (Arithmetic, Product, Rescaled))
 
 
 def is_direct(tensor: Expression, place: Place) -> bool:

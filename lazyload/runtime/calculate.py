@@ -5,17 +5,19 @@ from __future__ import annotations
 from typing import Any, Iterator
 
 import torch
+from torch import Tensor
 
-from lazyload.core.expression import Arithmetic, Cast, Joined, Quantized, Step
+from lazyload.core.expression import Arithmetic, Cast, Joined, Product, Quantized, Rescaled, Step
 from lazyload.core.strides import box_at
 from lazyload.engine.staging import Block
+from lazyload.errors import CheckpointError
 from lazyload.runtime.cast import check_range
 from lazyload.runtime.devices import torch_dtype
 from lazyload.runtime.memory import copy_bits, require_real_tensors
 
 
 def calculate(name: str, block: Block, operands: Iterator[Block]) -> None:
-    """An operand lasts until the next is taken."""
+    """An operand lasts until the next is taken. Those of a product or a rescaling last in pairs."""
     require_real_tensors()
     node, result, values = block.tensor, as_tensor(block), map(as_tensor, operands)
     if isinstance(node, Cast):
@@ -25,6 +27,13 @@ def calculate(name: str, block: Block, operands: Iterator[Block]) -> None:
         result.copy_(source)
     elif isinstance(node, Arithmetic):
         _work_out(node, values, result)
+    elif isinstance(node, Product):
+        _multiply(name, values, result, node.scale)
+    elif isinstance(node, Rescaled):
+        rows = next(values)
+        wanted, flat = next(values), rows.flatten(1)
+        flat.mul_((wanted / torch.linalg.norm(flat, dim=1))[:, None])
+        result.copy_(rows[box_at(node.origin, node.shape)])
     elif isinstance(node, Quantized):
         copy_bits(next(values)[box_at(node.origin, node.shape)], result)
     elif isinstance(node, Joined):
@@ -56,6 +65,20 @@ def _work_out(node: Arithmetic, operands: Iterator[torch.Tensor], result: torch.
             settings["out"] = spare[0]
             operand = at if spare[0] is staged else operand
         values[at] = getattr(torch, term.operator)(*inputs, **settings)
+
+
+def _multiply(name: str, factors: Iterator[Tensor], result: Tensor, scale: float) -> None:
+    """The factors come in pairs, each for a run of their last axis."""
+    for number, (left, right) in enumerate(zip(factors, factors)):
+        if left.dim() == 3 and left.shape[1] == right.shape[0] == 1:  # this one needs no scratch
+            result.addmm_(left[:, 0], right[0].t(), beta=int(number > 0))
+        else:
+            (result.add_ if number else result.copy_)(torch.einsum("...r,...r->...", left, right))
+    if not result.mul_(scale).sum().isfinite():
+        raise CheckpointError(
+            f"The adapter gives {name!r} a NaN or an infinity. Its training may have diverged: "
+            "take an earlier checkpoint."
+        )
 
 
 def as_tensor(block: Block) -> torch.Tensor:

@@ -1,0 +1,262 @@
+"""A merged model equals peft's merge_and_unload, once transformers has opened it."""
+
+import json
+import warnings
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support import load, refused
+
+import lazyload
+
+transformers = pytest.importorskip("transformers", minversion="5")
+peft = pytest.importorskip("peft")
+
+TEXT = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "vocab_size": 40}
+TEXT.update(num_attention_heads=4, num_key_value_heads=2)
+VISION = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 2, "image_size": 8}
+VISION.update(num_attention_heads=2, patch_size=4)
+EXPERTS = {**TEXT, "num_local_experts": 11, "num_experts_per_tok": 2}
+MODELS = {
+    "llama": ("LlamaForCausalLM", {**TEXT, "attention_bias": True}),
+    "tied": ("LlamaForCausalLM", {**TEXT, "tie_word_embeddings": True}),
+    "gpt2": ("GPT2LMHeadModel", {"n_embd": 16, "n_layer": 2, "n_head": 2, "vocab_size": 40}),
+    "mixtral": ("MixtralForCausalLM", EXPERTS),
+    "square experts": ("MixtralForCausalLM", {**EXPERTS, "intermediate_size": 16}),
+    "gpt-oss": ("GptOssForCausalLM", {**EXPERTS, "intermediate_size": 16, "head_dim": 4}),
+    "llava": ("LlavaForConditionalGeneration", {"text_config": TEXT, "vision_config": VISION}),
+}
+ATTENTION, EMBEDDINGS = ["q_proj", "v_proj", "o_proj"], ["embed_tokens", "lm_head"]
+STACKS = {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}
+PATTERNS = {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {r"layers\.1\..*_proj": 3}}
+CASES = {
+    "every linear layer": ("llama", {"target_modules": "all-linear"}),
+    "patterns": ("llama", {**PATTERNS, "use_rslora": True}),
+    "embeddings": ("llama", {"target_modules": EMBEDDINGS}),
+    "copies": ("llama", {"modules_to_save": [*EMBEDDINGS, "input_layernorm"]}),
+    "all biases": ("llama", {"bias": "all"}),
+    "its layers' biases": ("llama", {"bias": "lora_only"}),
+    "lora_bias": ("llama", {"lora_bias": True}),
+    "tokens": ("llama", {"trainable_token_indices": [39, 3, 4]}),
+    "tokens by layer": (
+        "llama",
+        {"trainable_token_indices": {"embed_tokens": [0], "lm_head": [7]}},
+    ),
+    "DoRA": ("llama", {"target_modules": "all-linear", "use_dora": True}),
+    "resized": ("llama", {"tokens": 45}),
+    "resized copies": ("llama", {"tokens": 45, "modules_to_save": EMBEDDINGS}),
+    "resized targets": ("llama", {"tokens": 45, "target_modules": EMBEDDINGS}),
+    "resized tokens": ("llama", {"tokens": 42, "trainable_token_indices": [40, 41]}),
+    "tied head": ("tied", {"target_modules": ["lm_head"]}),
+    "tied both": ("tied", {"target_modules": EMBEDDINGS}),
+    "tied adapters": ("tied", {"target_modules": EMBEDDINGS, "ensure_weight_tying": True}),
+    "tied, a copy of the head": ("tied", {"modules_to_save": ["lm_head"]}),
+    "tied, a copy of the embeddings": ("tied", {"modules_to_save": ["embed_tokens"]}),
+    "tied copies": ("tied", {"modules_to_save": EMBEDDINGS, "ensure_weight_tying": True}),
+    "tied tokens": ("tied", {"trainable_token_indices": [1, 9]}),
+    "tied and resized": ("tied", {"tokens": 45}),
+    "tied, resized copies": ("tied", {"tokens": 45, "modules_to_save": EMBEDDINGS}),
+    "tied, one resized copy": ("tied", {"tokens": 45, "modules_to_save": ["lm_head"]}),
+    "fan_in_fan_out": ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
+    "Conv1D beside Linear": ("gpt2", {"target_modules": ["c_proj", "lm_head", "wpe"]}),
+    "stacked experts": ("mixtral", {**STACKS, "rank_pattern": {"down_proj": 2}}),
+    "experts by their old names": ("mixtral", {"target_modules": ["w1", "w2", "w3", "gate"]}),
+    "a copy of the experts": ("mixtral", {"modules_to_save": ["experts"]}),
+    "square experts": ("square experts", STACKS),
+    "transposed experts": ("gpt-oss", STACKS),
+    "renamed towers": ("llava", {"modules_to_save": ["multi_modal_projector"]}),
+    "a convolution": ("llava", {"target_modules": ["patch_embedding", "lm_head"]}),
+    "DoRA on a convolution": ("llava", {"target_modules": ["patch_embedding"], "use_dora": True}),
+}
+
+
+def randomize(parameters):
+    for parameter in parameters:
+        parameter.data.normal_(std=0.2)
+
+
+def open_model(folder):
+    cls = getattr(
+        transformers, json.loads((folder / "config.json").read_text())["architectures"][0]
+    )
+    model, report = cls.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    return model
+
+
+def train(root, kind="llama", dtype=torch.bfloat16, tokens=None, **options):
+    """Saves `base` and `lora`, and gives what peft makes of the two."""
+
+    def base():
+        model = open_model(root / "base")
+        if tokens:
+            model.resize_token_embeddings(tokens, mean_resizing=False)
+        return model
+
+    torch.manual_seed(0)
+    cls = getattr(transformers, MODELS[kind][0])
+    model = cls(cls.config_class(**json.loads(json.dumps(MODELS[kind][1]))))
+    randomize(model.parameters())
+    model.to(dtype).save_pretrained(root / "base")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        config = peft.LoraConfig(**{"r": 4, "target_modules": ATTENTION, **options})
+        tuned = peft.get_peft_model(base(), config)
+        randomize(p for p in tuned.parameters() if p.requires_grad)
+        tuned.save_pretrained(root / "lora")
+        return peft.PeftModel.from_pretrained(base(), root / "lora").merge_and_unload()
+
+
+def assert_within_a_rounding(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name, tensor in expected.items():
+        # A sum in float32 that is taken in another order differs by a rounding of its terms.
+        step, terms = torch.finfo(tensor.dtype).eps, torch.finfo(torch.float32).eps
+        torch.testing.assert_close(actual[name], tensor, rtol=step, atol=terms, msg=name)
+
+
+def merge(root, source="base", **options):
+    lazyload.convert(root / source, root / "out", **{"adapter": root / "lora", **options})
+    return root / "out"
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
+
+
+def edit_tensors(path, change):
+    save_file(change({k: v.clone() for k, v in load_file(path).items()}), path)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_merge_equals_pefts(tmp_path, case):
+    kind, options = CASES[case]
+    expected = train(tmp_path, kind, **options)
+    assert_within_a_rounding(open_model(merge(tmp_path)).state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_the_merge_comes_before_the_cast(tmp_path, dtype):
+    expected = train(tmp_path, dtype=dtype).double()
+    merged = open_model(merge(tmp_path, dtype="float64"))
+    assert all(torch.equal(t, t.to(dtype).double()) for t in merged.state_dict().values())
+    assert_within_a_rounding(merged.to(dtype).state_dict(), expected.to(dtype).state_dict())
+
+
+@pytest.mark.parametrize("case", ["stacked experts", "renamed towers", "tied head"])
+def test_training_shards_take_a_config_and_an_adapter(tmp_path, case):
+    import torch.distributed.checkpoint as dcp
+
+    kind, options = CASES[case]
+    expected = train(tmp_path, kind, **options)
+    state = {"model": open_model(tmp_path / "base").state_dict()}
+    dcp.save(state, checkpoint_id=tmp_path / "step", no_dist=True)
+    merged = open_model(merge(tmp_path, "step", config=tmp_path / "base"))
+    assert_within_a_rounding(merged.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("case", ["every linear layer", "DoRA", "embeddings", "tokens"])
+def test_ranks_are_cut_from_the_merged_model(tmp_path, case):
+    expected = train(tmp_path, **CASES[case][1])
+    expected.save_pretrained(tmp_path / "merged")
+    lazyload.convert(tmp_path / "base", tmp_path / "split", world_size=2)
+    merge(tmp_path, "split")
+    for rank in range(2):
+        wanted = load(tmp_path / "merged", rank, world_size=2)
+        assert_within_a_rounding(load(tmp_path / "out", rank), wanted)
+
+
+def test_all_three_may_be_urls(tmp_path, server):
+    expected = train(tmp_path)
+    lazyload.convert(
+        f"{server.url}/base/model.safetensors",
+        tmp_path / "out",
+        config=f"{server.url}/base/config.json",
+        adapter=f"{server.url}/lora/adapter_config.json",
+    )
+    assert_within_a_rounding(open_model(tmp_path / "out").state_dict(), expected.state_dict())
+
+
+def test_a_file_without_the_models_prefix_takes_an_adapter(tmp_path):
+    expected = train(tmp_path, "gpt2", target_modules=["c_proj"])
+    weights = tmp_path / "base" / "model.safetensors"
+    edit_tensors(weights, lambda own: {k.partition(".")[2]: v for k, v in own.items()})
+    assert_within_a_rounding(open_model(merge(tmp_path)).state_dict(), expected.state_dict())
+
+
+def test_an_adapter_with_the_names_of_an_earlier_transformers_is_merged(tmp_path):
+    train(tmp_path, "mixtral", target_modules=["q_proj"])
+    factors = {}
+    for expert in range(11):
+        for layer, (rows, columns) in {"w1": (24, 16), "w2": (16, 24), "w3": (24, 16)}.items():
+            name = f"base_model.model.model.layers.1.block_sparse_moe.experts.{expert}.{layer}"
+            factors[f"{name}.lora_A.weight"] = torch.randn(4, columns)
+            factors[f"{name}.lora_B.weight"] = torch.randn(rows, 4)
+    save_file(factors, tmp_path / "lora" / "adapter_model.safetensors")
+    expected = load_file(tmp_path / "base" / "model.safetensors")
+    for key in (key for key in factors if "lora_A" in key):
+        name = key[len("base_model.model.") :].replace(".lora_A", "")
+        expected[name] += 2 * factors[key.replace("lora_A", "lora_B")] @ factors[key]
+    assert_within_a_rounding(load(merge(tmp_path)), expected)
+
+
+@pytest.mark.parametrize("case", ["patterns", "fan_in_fan_out", "tied, a copy of the embeddings"])
+def test_a_model_that_transformers_lacks_is_merged_by_its_stored_names(tmp_path, case):
+    kind, options = CASES[case]
+    expected = train(tmp_path, kind, **options)
+    edit(tmp_path / "base" / "config.json", model_type="unheard_of")
+    edit(merge(tmp_path) / "config.json", model_type=expected.config.model_type)
+    assert_within_a_rounding(open_model(tmp_path / "out").state_dict(), expected.state_dict())
+
+
+def test_the_adapters_tokenizer_replaces_the_bases_and_the_adapter_is_not_copied(tmp_path):
+    train(tmp_path)
+    for name in ("tokenizer_config.json", "special_tokens_map.json", "tokenizer.model"):
+        (tmp_path / "base" / name).write_text("{}")
+    (tmp_path / "lora" / "tokenizer_config.json").write_text('{"pad_token": "<new>"}')
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        (tmp_path / "base" / name).write_bytes((tmp_path / "lora" / name).read_bytes())
+    out = merge(tmp_path)
+    configs = {"config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.model"}
+    assert {path.name for path in out.iterdir()} == {"model.safetensors", *configs}
+    assert "<new>" in (out / "tokenizer_config.json").read_text()
+
+
+def test_a_change_to_tied_embeddings_is_pointed_out(tmp_path, caplog):
+    train(tmp_path, "tied", target_modules=["lm_head"])
+    merge(tmp_path)
+    assert "the adapter of lm_head.weight changes both" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "phrase"),
+    [
+        ("llama", {"init_lora_weights": "pissa"}, "'pissa'.*changed base"),
+        ("llama", {"init_lora_weights": "olora"}, "'olora'.*changed base"),
+        ("llama", {"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
+        ("llama", {"target_modules": ["embed_tokens"], "use_dora": True}, "DoRA.*embed_tokens"),
+        ("gpt2", {"target_modules": ["c_attn"], "use_dora": True}, "DoRA.*c_attn"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_is_not_merged_is_refused_by_name(tmp_path, kind, options, phrase):
+    train(tmp_path, kind, **options)
+    with refused(phrase):
+        merge(tmp_path)
+    assert not (tmp_path / "out").exists()
+
+
+def test_square_experts_of_an_early_peft_are_refused(tmp_path):
+    train(tmp_path, "square experts", **STACKS)
+    edit(tmp_path / "lora" / "adapter_config.json", peft_version="0.17.1")
+    with refused("down_proj' are square"):
+        merge(tmp_path)
+
+
+def test_half_a_resized_vocabulary_is_refused(tmp_path):
+    train(tmp_path, tokens=45)
+    weights = tmp_path / "lora" / "adapter_model.safetensors"
+    edit_tensors(weights, lambda own: {k: v for k, v in own.items() if "lm_head" not in k})
+    with refused("embed_tokens.weight another number of rows, but not lm_head.weight"):
+        merge(tmp_path)

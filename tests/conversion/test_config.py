@@ -1,0 +1,163 @@
+"""`config` makes a folder that transformers opens out of weights that have none."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from support import assert_same, load, python, refused, save
+from test_adapter import MODELS, edit, open_model, randomize, transformers
+
+import lazyload
+
+TOKENS = torch.tensor([[1, 5, 9, 2]])
+
+
+def trained(root, kind="llama", listed="weights"):
+    """Saves the base in bfloat16, and gives the model with other weights, in float32."""
+    torch.manual_seed(0)
+    cls = getattr(transformers, MODELS[kind][0])
+    model = cls(cls.config_class(**json.loads(json.dumps(MODELS[kind][1])))).eval()
+    shard_size = "5KB" if listed == "index" else "1GB"
+    model.bfloat16().save_pretrained(root / "base", max_shard_size=shard_size)
+    (root / "base" / "tokenizer_config.json").write_text("{}")
+    for path in (root / "base").glob("*.safetensors") if listed != "weights" else ():
+        path.unlink()
+    model = cls(model.config).float().eval()
+    randomize(model.parameters())
+    return model
+
+
+def convert(root, state, **options):
+    source = state if isinstance(state, str) else save(state, root / "last.ckpt").name
+    lazyload.convert(root / source, root / "out", config=root / "base", **options)
+    return root / "out"
+
+
+def assert_opens_as(folder, model):
+    opened = open_model(folder)
+    assert_same(opened.state_dict(), model.state_dict())
+    assert torch.equal(opened(TOKENS).logits, model(TOKENS).logits)
+
+
+def wrapped(model, prefix):
+    return {prefix + name: tensor for name, tensor in model.state_dict().items()}
+
+
+@pytest.mark.parametrize("listed", ["weights", "index", "nothing"])
+@pytest.mark.parametrize("kind", ["llama", "tied", "gpt2", "mixtral", "llava"])
+def test_a_lightning_checkpoint_opens_in_transformers(tmp_path, kind, listed):
+    model = trained(tmp_path, kind, listed)
+    out = convert(tmp_path, {"epoch": 1, "state_dict": wrapped(model, "model._orig_mod.")})
+    assert_opens_as(out, model)
+    configs = {"config.json", "generation_config.json", "tokenizer_config.json"}
+    assert {path.name for path in out.iterdir()} == {"model.safetensors", *configs}
+
+
+@pytest.mark.parametrize("kind", ["tied", "gpt2", "llava"])
+def test_the_names_are_those_that_the_model_is_saved_under(tmp_path, kind):
+    model = trained(tmp_path, kind)
+    out = convert(tmp_path, wrapped(model, "module."))
+    assert load(out).keys() == load(tmp_path / "base").keys()
+
+
+@pytest.mark.parametrize("listed", ["weights", "nothing"])
+def test_a_tied_head_need_not_be_stored(tmp_path, listed):
+    model = trained(tmp_path, "tied", listed)
+    out = convert(tmp_path, {f"net.{name}": own.data for name, own in model.named_parameters()})
+    assert "model.norm.weight" in load(out)
+    assert_opens_as(out, model)
+
+
+def test_a_distributed_checkpoint_with_checkpointed_layers_opens(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    model = trained(tmp_path)
+    inner = "._checkpoint_wrapped_module.mlp"
+    state = {name.replace(".mlp", inner): own for name, own in model.state_dict().items()}
+    dcp.save({"model": state, "step": 5}, checkpoint_id=tmp_path / "step", no_dist=True)
+    assert_opens_as(convert(tmp_path, "step", max_shard_size="5KB"), model)
+
+
+def test_ranks_are_merged_unless_a_degree_is_given(tmp_path):
+    model = trained(tmp_path)
+    convert(tmp_path, model.state_dict(), world_size=2).rename(tmp_path / "split")
+    assert load(tmp_path / "split", 1)["model.layers.0.mlp.up_proj.weight"].shape == (12, 16)
+    assert_opens_as(convert(tmp_path, "split"), model)
+
+
+def test_the_config_gets_the_new_dtype_and_loses_the_bases_quantization(tmp_path):
+    model = trained(tmp_path)
+    edit(tmp_path / "base" / "config.json", quantization_config={"quant_method": "bitsandbytes"})
+    opened = open_model(convert(tmp_path, model.state_dict(), dtype="float16"))
+    assert_same(opened.state_dict(), model.half().state_dict())
+
+
+def without(state, part):
+    return {name: tensor for name, tensor in state.items() if part not in name}
+
+
+def renamed(state, old, new):
+    return {name.replace(old, new): tensor for name, tensor in state.items()}
+
+
+MISFITS = {
+    "it lacks lm_head.weight": ("weights", lambda s: without(s, "lm_head")),
+    "it lacks model.layers.1": ("index", lambda s: without(s, "layers.1.")),
+    "has no v_head.weight": ("weights", lambda s: {**s, "v_head.weight": torch.ones(1, 16)}),
+    "has no .*attn.wq.weight": ("weights", lambda s: renamed(s, "q_proj", "wq")),
+    r"norm.weight' is \[3\]": ("weights", lambda s: {**s, "model.norm.weight": torch.ones(3)}),
+    "twice": ("weights", lambda s: {**s, "_orig_mod.lm_head.weight": torch.ones(40, 16)}),
+    "1 layers, and the config has 2": ("nothing", lambda s: without(s, "layers.1.")),
+    "40 tokens": ("nothing", lambda s: {k: v[:39] for k, v in s.items()}),
+    "lacks the head": ("nothing", lambda s: without(s, "lm_head")),
+    "peft's layers": ("nothing", lambda s: renamed(s, "q_proj", "q_proj.base_layer")),
+}
+
+
+@pytest.mark.parametrize("phrase", MISFITS)
+def test_weights_of_another_model_are_refused(tmp_path, phrase):
+    listed, change = MISFITS[phrase]
+    state = change(trained(tmp_path, listed=listed).state_dict())
+    with refused("does not fit the model in", phrase):
+        convert(tmp_path, state)
+
+
+def test_too_few_experts_are_refused(tmp_path):
+    state = trained(tmp_path, "mixtral").state_dict()
+    with refused("it lacks .*experts"):
+        convert(tmp_path, {k: v[1:] if v.dim() == 3 else v for k, v in state.items()})
+
+
+def test_a_check_by_the_config_alone_is_pointed_out(tmp_path, caplog):
+    convert(tmp_path, trained(tmp_path, listed="nothing").state_dict())
+    assert "the names were not compared" in caplog.text
+
+
+@pytest.mark.parametrize("destination", ["base", "base/model.safetensors"])
+def test_the_configs_folder_is_never_written(tmp_path, destination):
+    source = save(trained(tmp_path).state_dict(), tmp_path / "last.ckpt")
+    with refused("the source, which is never written"):
+        lazyload.convert(source, tmp_path / destination, config=tmp_path / "base", force=True)
+
+
+def test_files_that_were_made_for_another_config_are_told_apart(tmp_path):
+    def stamp():
+        from safetensors import safe_open
+
+        with safe_open(convert(tmp_path, "last.ckpt") / "model.safetensors", "pt") as file:
+            found = json.loads(file.metadata()["lazyload"])["conversion"]
+        shutil.rmtree(tmp_path / "out")
+        return found
+
+    save(trained(tmp_path).state_dict(), tmp_path / "last.ckpt")
+    first, again = stamp(), stamp()
+    edit(tmp_path / "base" / "config.json", rms_norm_eps=0.1)
+    assert first == again != stamp()
+
+
+def test_it_imports_no_torch(tmp_path):
+    save(wrapped(trained(tmp_path, "mixtral"), "model."), tmp_path / "last.ckpt")
+    call = "lazyload.convert('last.ckpt', 'out', config='base', dtype='bfloat16')"
+    code = f"import sys, lazyload; {call}; print('torch' in sys.modules)"
+    assert python("-c", code, cwd=tmp_path).stdout == "False\n"
