@@ -254,7 +254,7 @@ class Merge:
         known, renamed = self.skeleton.parameters, self.skeleton.rename(name)
         if name in known or (renamed in known and name not in self.tensors):
             return known.get(name) or known[renamed]
-        names = (name, *self._tie(name).values(), name.partition(".")[2])  # or without its prefix
+        names = (name, renamed, *self._tie(name).values())
         stored = next((each for each in names if each in self.tensors), None)
         if stored is None:
             return None
@@ -270,9 +270,8 @@ class Merge:
         return {name: parameter for name, parameter in found.items() if parameter}
 
     def _tie(self, name: str) -> Mapping[str, str]:
-        names = {name, self.skeleton.rename(name), name.partition(".")[2]}
-        ties = self.skeleton.ties
-        return next((tie for tie in ties if not names.isdisjoint([*tie, *tie.values()])), {})
+        names = {name, self.skeleton.rename(name)}
+        return next((t for t in self.skeleton.ties if not names.isdisjoint([*t, *t.values()])), {})
 
     def _untie(self, name: str) -> None:
         """A trained copy stands alone, so what was tied to it must now be stored too."""

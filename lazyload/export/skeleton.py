@@ -34,10 +34,16 @@ class Skeleton:
 
 
 def guess_skeleton(tensors: Tensors, config: Mapping[str, Any]) -> Skeleton:
-    """For a model that no framework describes. Only its head's usual tie is known."""
+    """For a model that no framework describes. Only the usual tie and prefix are known."""
+    absent = {"model", "transformer"} - {name.partition(".")[0] for name in tensors}
+
+    def rename(name: str) -> str:  # a model may be saved without its head, and the name under that
+        prefix, _, rest = name.partition(".")
+        return rest if prefix in absent else name
+
     vocabulary = config.get("vocab_size")
     tables = [n for n, t in tensors.items() if len(t.shape) == 2 and t.shape[0] == vocabulary]
     tables = [name for name in tables if name != HEAD]
     if len(tables) == 1 and config.get("tie_word_embeddings", HEAD not in tensors):
-        return Skeleton(ties=({tables[0]: tables[0], HEAD: HEAD},))
-    return Skeleton()
+        return Skeleton({}, ({tables[0]: tables[0], HEAD: HEAD},), rename)
+    return Skeleton(rename=rename)

@@ -178,11 +178,14 @@ def test_all_three_may_be_urls(tmp_path, server):
     assert_within_a_rounding(open_model(tmp_path / "out").state_dict(), expected.state_dict())
 
 
-def test_a_file_without_the_models_prefix_takes_an_adapter(tmp_path):
+@pytest.mark.parametrize("model_type", ["gpt2", "unheard_of"])
+def test_a_file_without_the_models_prefix_takes_an_adapter(tmp_path, model_type):
     expected = train(tmp_path, "gpt2", target_modules=["c_proj"])
     weights = tmp_path / "base" / "model.safetensors"
     edit_tensors(weights, lambda own: {k.partition(".")[2]: v for k, v in own.items()})
-    assert_within_a_rounding(open_model(merge(tmp_path)).state_dict(), expected.state_dict())
+    edit(tmp_path / "base" / "config.json", model_type=model_type)
+    edit(merge(tmp_path) / "config.json", model_type="gpt2")
+    assert_within_a_rounding(open_model(tmp_path / "out").state_dict(), expected.state_dict())
 
 
 def test_an_adapter_with_the_names_of_an_earlier_transformers_is_merged(tmp_path):
