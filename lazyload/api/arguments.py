@@ -56,6 +56,17 @@ def parse_target(options: Options) -> Target:
     )
 
 
+def parse_load_target(options: Options) -> Target:
+    target = parse_target(options)
+    if target.is_compressed:
+        raise UsageError(
+            f"quantize={target.quantize!r} makes a folder for transformers and vLLM, and a load "
+            f"takes only int8 or int4. Write the folder with `lazyload convert SOURCE DEST "
+            f"--quantize {target.quantize}`."
+        )
+    return target
+
+
 def parse_reading(options: Options) -> ReadOptions:
     verify, io, buffer_size = values_of(options, "verify", "io", "buffer_size")
     check_choice("io", io, IO_MODES)

@@ -74,7 +74,11 @@ OPTIONS = {
     "world_size": Option(None, "the number of ranks to reshard to; 1 merges"),
     "device": Option(None, "where tensors go; by default the current CUDA device, else the CPU"),
     "dtype": Option(None, "cast floats to float16, bfloat16, float32 or float64"),
-    "quantize": Option(None, "quantize the linear layers to GLM-130B's int8 or int4"),
+    "quantize": Option(
+        None,
+        "quantize the linear layers: GLM-130B's int8 or int4, or, into a folder for "
+        "transformers and vLLM, fp8, fp8-block, w8a16 or w4a16",
+    ),
     "key": Option(None, "where the weights sit in the payload; '' for all of it"),
     "rules": Option(None, "how tensors are split among ranks, by glob patterns"),
     "include": Option(None, "glob patterns of the stored names to take"),

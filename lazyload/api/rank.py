@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Iterator
 
-from lazyload.api.arguments import open_catalog, parse_integer, parse_reading, parse_target
+from lazyload.api.arguments import open_catalog, parse_integer, parse_load_target, parse_reading
 from lazyload.api.options import AnyPath, Options
 from lazyload.core.expression import sources_of
 from lazyload.core.text import counted
@@ -73,7 +73,7 @@ def open_rank(
     """With `whole_tree` it has no specs, since the caller will choose among the branches."""
     from lazyload.runtime.memory import require_real_tensors
 
-    target, reading = parse_target(options), parse_reading(options)
+    target, reading = parse_load_target(options), parse_reading(options)
     require_real_tensors()
     given = None if rank is None else parse_integer("rank", rank)
     index = member.index if member else 0

@@ -9,7 +9,7 @@ from lazyload.api.arguments import open_catalog, parse_target
 from lazyload.cli import common
 from lazyload.core.collector import collector_paused
 from lazyload.core.limits import GIB
-from lazyload.core.text import counted, listing, size, without_numbers
+from lazyload.core.text import counted, listing, log, size, without_numbers
 from lazyload.planning.catalog import Catalog
 from lazyload.planning.omissions import log_notes
 from lazyload.planning.specs import Target, distinct, distinct_bytes
@@ -18,6 +18,7 @@ from lazyload.resources.gpus import describe_gpus
 SUMMARY = "describe a checkpoint from its headers, and say whether it fits the GPUs"
 EXAMPLES = """\
   lazyload inspect glm-130b-sat --world-size 4 --quantize int4
+  lazyload inspect Qwen3-32B --quantize w4a16
   lazyload inspect model.pt --json"""
 
 
@@ -67,12 +68,16 @@ def _size_up(catalog: Catalog, target: Target) -> dict[str, Any]:
     ranks = range(catalog.degree(target))
     alike = len(ranks) != catalog.layout.world_size  # resharding gives all ranks the same shapes
     nbytes = max(distinct_bytes(catalog.specs(n, target)) for n in ([0] if alike else ranks))
+    model = catalog.compressed(target) if target.is_compressed else None
+    for note in model.notes if model else ():
+        log.warning("%s: %s", catalog.name, note)
     gpus = describe_gpus(False)["gpus"]
     free = [gpu["free_bytes"] for gpu in gpus if not gpu["error"]]
     return {
         "world_size": len(ranks),
         "dtype": target.dtype and target.dtype.name,
         "quantize": target.quantize,
+        **({"not_quantized": model.left} if model else {}),
         "bytes_per_gpu": nbytes,
         "gpu_free_bytes": free,
         "gpu_errors": {gpu["index"]: gpu["error"] for gpu in gpus if gpu["error"]},

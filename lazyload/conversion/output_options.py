@@ -42,6 +42,8 @@ def adapt_options(options: OutputOptions, catalog: Catalog) -> OutputOptions:
         notes.append(
             f"the model keeps these in float32, so they are not cast: {name_tensors(spared)}"
         )
+    if target.is_compressed:
+        notes += catalog.compressed(target).notes
     has_header = options.format == "safetensors"
     metadata, warnings = output_metadata(catalog, target, has_header, bool(max_shard_bytes))
     return OutputOptions(
@@ -68,6 +70,11 @@ def library_stem(layout: Layout) -> str:
 def _check(options: OutputOptions, layout: Layout, degree: int) -> None:
     if layout.is_part:
         raise not_the_whole(layout.name)
+    if options.target.is_compressed and (options.file_name or options.format != "safetensors"):
+        raise UsageError(
+            f"--quantize {options.target.quantize} writes a folder of safetensors, whose config "
+            "describes the scheme. Name a folder as the destination, and leave --format out."
+        )
     if options.file_name and degree > 1:
         raise UsageError(
             f"{layout.name} has {degree} ranks, and {options.file_name} holds one. Pass "

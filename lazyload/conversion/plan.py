@@ -6,7 +6,7 @@ import json
 import posixpath
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Mapping
+from typing import Any, Mapping
 
 from lazyload.conversion.destination import Destination
 from lazyload.conversion.fingerprint import Fingerprint, source_files, take_fingerprint
@@ -20,7 +20,7 @@ from lazyload.layouts.corrections import HF_CONFIG, encode_json
 from lazyload.layouts.huggingface.diffusers import INDEX_FILES
 from lazyload.layouts.side_files import TRAINING, Search, SideFiles, find_side_files
 from lazyload.planning.catalog import Catalog
-from lazyload.quantization import SCHEMES
+from lazyload.quantization import GLM_SCHEMES
 from lazyload.quantization.glm import saved_scheme
 from lazyload.storage.base import Folder
 
@@ -91,17 +91,21 @@ def _corrected(
 ) -> dict[str, Source | bytes]:
     target = options.target
     configs = catalog.layout.correct_configs(found.copied, catalog.degree(target), target.dtype)
+    if target.is_compressed:
+        entry = catalog.compressed(target).quantization_config
+        config = configs.get(HF_CONFIG) or encode_json(catalog.layout.settings(HF_CONFIG))
+        return {**configs, HF_CONFIG: _mark_quantized(config, entry)}
     # A model that was saved with GLM's own quantized layers has the code to read them.
     is_glms = saved_scheme(catalog.layout.probe.tensors)
     scheme = target.quantize or (None if is_glms else catalog.quantization)
-    if scheme in SCHEMES and HF_CONFIG in configs:
-        configs[HF_CONFIG] = _mark_quantized(configs[HF_CONFIG], scheme)
+    if scheme in GLM_SCHEMES and HF_CONFIG in configs:
+        configs[HF_CONFIG] = _mark_quantized(configs[HF_CONFIG], GLM_SCHEMES[scheme].config_entry())
     return configs
 
 
-def _mark_quantized(config: Source | bytes, scheme: str) -> bytes:
+def _mark_quantized(config: Source | bytes, entry: dict[str, Any]) -> bytes:
     settings = json.loads(config) if isinstance(config, bytes) else read_json(config)
-    return encode_json({**settings, "quantization_config": SCHEMES[scheme].config_entry()})
+    return encode_json({**settings, "quantization_config": entry})
 
 
 def _search(catalog: Catalog, root: Folder, destination: Path) -> Search:

@@ -9,7 +9,8 @@ from lazyload.core.text import size
 from lazyload.errors import CheckpointError
 from lazyload.planning.catalog import Catalog
 from lazyload.planning.specs import Target, distinct_bytes
-from lazyload.quantization import SCHEMES
+from lazyload.quantization import GLM_SCHEMES
+from lazyload.quantization.scheme import Scheme
 
 MAX_DEGREE_FACTOR = 16
 MAX_SUGGESTED_DEGREE = 128
@@ -20,7 +21,7 @@ def advise(catalog: Catalog, rank: int, target: Target, share: float) -> str:
     budget_bytes = share * distinct_bytes(catalog.specs(rank, target))
     degree, choices = catalog.degree(target), []
     degrees = range(degree, min(degree * MAX_DEGREE_FACTOR, max(degree, MAX_SUGGESTED_DEGREE)) + 1)
-    schemes = [None, *SCHEMES.values()]
+    schemes: list[Scheme | None] = [None, *GLM_SCHEMES.values()]
     for scheme in schemes[schemes.index(target.scheme) :]:
         for world_size in degrees:
             other = replace(target, world_size=world_size, scheme=scheme)

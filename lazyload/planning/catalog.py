@@ -7,14 +7,16 @@ from typing import Any, Collection, Iterable, Mapping
 
 from lazyload.core.expression import Expression
 from lazyload.core.text import counted
-from lazyload.errors import CheckpointError
+from lazyload.errors import CheckpointError, UsageError
 from lazyload.layouts.base import Layout
+from lazyload.layouts.corrections import HF_CONFIG
 from lazyload.layouts.parts import not_the_whole
 from lazyload.planning.reshard import reshard
 from lazyload.planning.selection import Selection
 from lazyload.planning.specs import Target, TensorSpecs, make_specs
 from lazyload.quantization import find_weight
 from lazyload.quantization.glm import saved_scheme
+from lazyload.quantization.model import QuantizedModel, quantize_model
 from lazyload.quantization.packed import packed_names
 from lazyload.rules import Replicate, Rule, RuleIndex, Split
 
@@ -71,6 +73,8 @@ class Catalog:
         return given
 
     def specs(self, rank: int, target: Target) -> TensorSpecs:
+        if target.is_compressed:
+            return make_specs(self.name, self.compressed(target).tensors, Target(), bool)
         layout, degree = self.layout, self.degree(target)
         if layout.is_part and target.world_size not in (None, layout.lone_degree):
             raise not_the_whole(self.name)
@@ -92,6 +96,19 @@ class Catalog:
             return make_specs(self.name, tensors, target, layout.is_linear)
         renamed = {new: tensors[name] for new, name in stored.items()}
         return make_specs(self.name, renamed, target, lambda new: layout.is_linear(stored[new]))
+
+    def compressed(self, target: Target) -> QuantizedModel:
+        """For a target that `is_compressed`."""
+        if self.degree(target) > 1:
+            raise UsageError(
+                f"{target.quantize} is for a whole model, which transformers and vLLM split as "
+                f"they load it, and {self.name} would have {self.degree(target)} ranks. Pass "
+                "--world-size 1."
+            )
+        specs = self.specs(0, replace(target, scheme=None))
+        tensors = {name: spec.tensor for name, spec in specs.items()}
+        config = self.layout.settings(HF_CONFIG) if self.layout.root else {}  # a file comes alone
+        return quantize_model(self.name, tensors, config, str(target.quantize))
 
     def _check_scales_merge(self, names: Iterable[str], degree: int) -> None:
         for name in names:

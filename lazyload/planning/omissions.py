@@ -32,7 +32,8 @@ def log_omissions(catalog: Catalog, target: Target, records_rules: bool = False)
             source,
             adapter,
         )
-    unknown = unknown_linear(layout.probe.tensors, layout.is_linear) if target.scheme else []
+    is_glms = target.scheme and not target.is_compressed
+    unknown = unknown_linear(layout.probe.tensors, layout.is_linear) if is_glms else []
     unknown = list(catalog.selection.choose(catalog.name, unknown).values())
     if unknown:
         log.warning(

@@ -8,7 +8,9 @@ from typing import Callable, Dict, Mapping, NamedTuple
 from lazyload.core.dtypes import DType
 from lazyload.core.expression import Expression, cast
 from lazyload.core.manifest import Shape
+from lazyload.quantization.compressed import CompressedScheme
 from lazyload.quantization.glm import GlmScheme
+from lazyload.quantization.scheme import Scheme
 
 
 @dataclass(frozen=True)
@@ -17,12 +19,17 @@ class Target:
 
     world_size: int | None = None
     dtype: DType | None = None
-    scheme: GlmScheme | None = None
+    scheme: Scheme | None = None
     spared: frozenset[str] = frozenset()  # the names that are not cast
 
     @property
     def quantize(self) -> str | None:
         return self.scheme.name if self.scheme else None
+
+    @property
+    def is_compressed(self) -> bool:
+        """Whether it is a compressed-tensors model, which only a folder can hold."""
+        return isinstance(self.scheme, CompressedScheme)
 
 
 class TensorSpec(NamedTuple):
@@ -72,7 +79,7 @@ def _transformed(
     source: str, tensors: Mapping[str, Expression], target: Target, is_linear: Callable[[str], bool]
 ) -> dict[str, Expression]:
     scheme, dtype = target.scheme, target.dtype
-    linear = scheme.select(source, tensors, is_linear) if scheme else ()
+    linear = scheme.select(source, tensors, is_linear) if isinstance(scheme, GlmScheme) else ()
     results: dict[str, Expression] = {}
     for name, tensor in tensors.items():
         if dtype and tensor.dtype.kind == "float" and name not in target.spared:
