@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from lazyload.api.lazy import lazy_state_dict as lazy_state_dict
     from lazyload.api.load import iter_tensors as iter_tensors
     from lazyload.api.load import load_tp_checkpoint as load_tp_checkpoint
+    from lazyload.api.save import save as save
     from lazyload.errors import CheckpointError as CheckpointError
     from lazyload.integrations.pretrained import from_pretrained as from_pretrained
     from lazyload.model.report import LoadReport as LoadReport
@@ -38,6 +39,7 @@ _MODULES = {
     "load_tp_checkpoint": "api.load",
     "open_checkpoint": "api.checkpoint",
     "patch": "patching.patch",
+    "save": "api.save",
 }
 
 if not TYPE_CHECKING:

@@ -33,14 +33,13 @@ from lazyload.export.folders import open_adapter, open_model_folder
 from lazyload.export.layout import Exported
 from lazyload.layouts import open_components
 from lazyload.layouts.huggingface.diffusers import SeveralModels
+from lazyload.layouts.huggingface.files import TORCH_SUFFIXES
 from lazyload.planning.catalog import Catalog
 from lazyload.planning.omissions import log_omissions
 from lazyload.storage.base import Folder
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 
 
 @takes(ConvertOptions)

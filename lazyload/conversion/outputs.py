@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import json
 import posixpath
 import re
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Callable
 
+from lazyload.conversion.file_set import encode_index, split_into_files
 from lazyload.conversion.fingerprint import Fingerprint
 from lazyload.conversion.output_options import OutputOptions
 from lazyload.conversion.write import file_requests
-from lazyload.core.expression import Quantized
 from lazyload.formats.stamp import Stamp
 from lazyload.formats.torch_writer import TorchWriter
 from lazyload.formats.writers import SafetensorsWriter, Writer
 from lazyload.layouts import converted, deepspeed
-from lazyload.layouts.huggingface.files import index_file, part_file
+from lazyload.layouts.huggingface.files import index_file
 from lazyload.planning.catalog import Catalog
 from lazyload.planning.requests import plan_reads
 from lazyload.planning.specs import TensorSpecs
@@ -78,16 +77,11 @@ def plan_outputs(
     indexes = {"latest": tag.encode()} if format == "pt" else {}
     if options.max_shard_bytes:
         specs = catalog.specs(0, target)
-        groups = _group(specs, options.max_shard_bytes)
-        weight_map = {}
-        for part, names in enumerate(groups):
-            name = part_file(part, len(groups), options.stem)
-            contents[name] = partial(content, 0, {n: specs[n] for n in names}, part, len(groups))
-            weight_map.update(dict.fromkeys(names, name))
-        metadata = {"total_size": sum(spec.nbytes for spec in specs.values())}
-        indexes[index_file(options.stem)] = json.dumps(
-            {"metadata": metadata, "weight_map": weight_map}, indent=2
-        ).encode()
+        tensors = {name: spec.tensor for name, spec in specs.items()}
+        files = split_into_files(tensors, options.max_shard_bytes, options.stem)
+        for part, (name, names) in enumerate(files.items()):
+            contents[name] = partial(content, 0, {n: specs[n] for n in names}, part, len(files))
+        indexes[index_file(options.stem)] = encode_index(tensors, files)
     else:
         for rank in range(degree):
             if format == "pt":
@@ -105,23 +99,3 @@ def plan_outputs(
         path = posixpath.join(folder, name)
         outputs.append(Output(path, writer.nbytes, plan.read_bytes, make))
     return outputs, {posixpath.join(folder, name): data for name, data in indexes.items()}
-
-
-def _group(specs: TensorSpecs, max_bytes: int) -> list[list[str]]:
-    """A tensor above the limit gets a file of its own. The results of one read stay together."""
-    units: list[list[str]] = []
-    for name, (_, tensor) in specs.items():
-        if type(tensor) is Quantized and not tensor.is_codes:
-            units[-1].append(name)
-        else:
-            units.append([name])
-    groups: list[list[str]] = []
-    free_bytes = 0
-    for unit in units:
-        nbytes = sum(specs[name].nbytes for name in unit)
-        if nbytes > free_bytes or not groups:
-            groups.append([])
-            free_bytes = max_bytes
-        groups[-1] += unit
-        free_bytes -= nbytes
-    return groups

@@ -95,6 +95,17 @@ class Transaction:
         finally:
             path.unlink(missing_ok=True)
 
+    @contextmanager
+    def scratch_file(self, nbytes: int) -> Iterator[Path]:
+        """It takes space only where it is written, and never goes in place."""
+        path = self.work.new_path(PARTIAL)
+        try:
+            with path.open("wb") as file:
+                file.truncate(nbytes)
+            yield path
+        finally:
+            path.unlink(missing_ok=True)
+
     def write_once(self, name: str, write: Callable[[str], None], wait: bool) -> None:
         """Does nothing if the file is finished or, without `wait`, another process is at it."""
         with self.work.lock(self._waiting[name].stem + LOCK, wait) as is_held:

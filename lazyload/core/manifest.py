@@ -73,7 +73,6 @@ class Absent:
 
     name: str
     nbytes: int
-    member: int
 
 
 AnySource = Union[Source, Inflated, Inline, Memory, Absent]

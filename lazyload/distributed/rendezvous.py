@@ -26,10 +26,8 @@ NOTICE_AFTER = 10.0
 LINGER_AS_HOST, LINGER_AFTER_ERROR, LINGER_AFTER_INTERRUPT = 15.0, 2.0, 0.6
 LINGER_FOR_OTHER_GROUPS = 5.0
 
-NOT_COLLECTIVE_HINT = (
-    "Every rank of the group must make this call; concurrency=None is for calls that only some "
-    "ranks make."
-)
+EVERY_RANK = "Every rank of the group must make this call"
+LOAD_ALONE = "concurrency=None is for calls that only some ranks make."
 
 
 class State(IntEnum):
@@ -48,20 +46,23 @@ class PeerFailed(CheckpointError):
 
 @contextmanager
 def join_rendezvous(
-    member: Member | None, concurrency: int | None, timeout: float
+    member: Member | None, concurrency: int | None, timeout: float, alone: str = LOAD_ALONE
 ) -> Iterator[Rendezvous | None]:
-    """An error inside, on any rank, is raised on all. Gives None if no rank is to be awaited."""
+    """An error inside, on any rank, is raised on all. Gives None if no rank is to be awaited.
+
+    `alone` tells a user how to make the call without the other ranks.
+    """
     if member is None or concurrency is None or member.job_size == 1:
         yield None
         return
     if member.store is None:
         raise UsageError(
-            "Ranks take turns through their process group's store, and an MPI group has none. Pass "
-            "concurrency=None, with which each rank loads by itself, or use gloo or NCCL."
+            "Ranks meet in their process group's store, and an MPI group has none. Use gloo or "
+            f"NCCL; {alone}"
         )
     # A store that is merely busy must not be taken for a lost one.
     with closing(Store(member.store, max(timeout, LINGER_AFTER_ERROR))) as store:
-        rendezvous = Rendezvous(member, store, concurrency, timeout)
+        rendezvous = Rendezvous(member, store, concurrency, timeout, alone)
         with in_background(*rendezvous.arrive()), _propagating_failures(rendezvous):
             yield rendezvous
 
@@ -84,10 +85,17 @@ def _propagating_failures(rendezvous: Rendezvous) -> Iterator[None]:
 class Rendezvous:
     """All that the ranks share is in the store. docs/turns.md lists its keys."""
 
-    def __init__(self, member: Member, store: Store, concurrency: int, timeout: float) -> None:
+    def __init__(
+        self,
+        member: Member,
+        store: Store,
+        concurrency: int,
+        timeout: float,
+        alone: str = LOAD_ALONE,
+    ) -> None:
         self.member, self.store = member, store
         self.concurrency, self.timeout = concurrency, timeout
-        self._state = State.ABSENT
+        self._state, self._hint = State.ABSENT, f"{EVERY_RANK}; {alone}"
         # Rank 0 hosts the store, so it waits for the groups that it is not in, too.
         self._is_without_rank_0 = 0 not in member.job_ranks
 
@@ -190,11 +198,11 @@ class Rendezvous:
             if waited >= self.timeout:
                 raise CheckpointError(
                     f"{first} did not arrive in {self.timeout:g} s (timeout), or gave up before "
-                    f"this rank came. {NOT_COLLECTIVE_HINT}"
+                    f"this rank came. {self._hint}"
                 )
             if should_warn and waited >= NOTICE_AFTER:
                 should_warn = False
-                log.warning("lazyload is waiting for %s. %s", first, NOT_COLLECTIVE_HINT)
+                log.warning("lazyload is waiting for %s. %s", first, self._hint)
             time.sleep(min(max(waited / 10, MIN_POLL), MAX_POLL))
 
     def _awaited(self) -> dict[State, list[int]]:
@@ -214,9 +222,7 @@ class Rendezvous:
         if self.store.add(f"notice/{heartbeats}") == 1:  # one rank speaks for all
             awaited = sorted(rank for ranks in self._awaited().values() for rank in ranks)
             if awaited:
-                log.warning(
-                    "lazyload is waiting for %s. %s", name_ranks(awaited), NOT_COLLECTIVE_HINT
-                )
+                log.warning("lazyload is waiting for %s. %s", name_ranks(awaited), self._hint)
 
     def _give_up(self, overdue: float) -> None:
         # One rank finds out who is to blame. The others step in only if it fails to.
@@ -227,7 +233,7 @@ class Rendezvous:
         stalled = sorted(rank for ranks in stuck.values() for rank in ranks)
         lines = []
         if absent:
-            lines.append(f"{name_ranks(absent)} did not arrive in {seconds}. {NOT_COLLECTIVE_HINT}")
+            lines.append(f"{name_ranks(absent)} did not arrive in {seconds}. {self._hint}")
         if stalled or not absent:
             lines.append(
                 f"{name_ranks(stalled) or 'A rank'} made no progress for {seconds}: it was killed "

@@ -39,14 +39,15 @@ def take_turn(
     label = f"loading {member.group_size} ranks" if member.group_size > 1 else "loading"
     wanted = progress if member.job_rank == 0 else False  # one display for the job
     with show_progress(label, total_bytes, wanted, long=True) as display:
-        shared = JobProgress(rendezvous, display, _Pace(rendezvous, entry, summary.read_bytes))
+        pace = _Pace(rendezvous, entry, summary.read_bytes)
+        shared = JobProgress(rendezvous, display, pace)
         rendezvous.wait(lambda: rendezvous.ranks_ahead(entry), meanwhile=shared.show)
         rendezvous.enter(State.READING)
         began = time.monotonic()
         log.info("rank %d starts to read %s", member.job_rank, size(summary.read_bytes))
         yield Turn(shared, entry.team_size > 1)
-        shared.pace.advance(summary.read_bytes)
-        shared.pace.is_ahead()
+        pace.advance(summary.read_bytes)
+        pace.is_ahead()
         store.add(f"host/{entry.host}")
         shared.send()
         log.info("rank %d has read in %.1f s", member.job_rank, time.monotonic() - began)
@@ -77,7 +78,7 @@ def _compare_summaries(
     return QueueEntry(*fields), total_bytes
 
 
-class _Pace:
+class _Pace(Progress):
     """Keeps a rank near its team, so that what it fetches is still cached when the others come."""
 
     def __init__(self, rendezvous: Rendezvous, entry: QueueEntry, total_bytes: int) -> None:
@@ -103,14 +104,16 @@ class _Pace:
 class JobProgress(Progress):
     """Sends this rank's progress to the store, and shows the whole group's."""
 
-    def __init__(self, rendezvous: Rendezvous, display: Progress, pace: _Pace) -> None:
-        self._rendezvous, self._display, self.pace = rendezvous, display, pace
+    def __init__(
+        self, rendezvous: Rendezvous, display: Progress, pace: Progress | None = None
+    ) -> None:
+        self._rendezvous, self._display, self._pace = rendezvous, display, pace or Progress()
         self._unsent_bytes = self._shown_bytes = 0
         self._sent = self._looked = time.monotonic()
 
     def advance(self, nbytes: int) -> None:
         self._unsent_bytes += nbytes
-        self.pace.advance(nbytes)
+        self._pace.advance(nbytes)
         if time.monotonic() - self._sent >= min(HEARTBEAT_SECONDS, self._rendezvous.timeout / 4):
             self.send()
         self.idle()
@@ -122,7 +125,7 @@ class JobProgress(Progress):
             self.show()
 
     def is_ahead(self) -> bool:
-        return self.pace.is_ahead()
+        return self._pace.is_ahead()
 
     def send(self) -> None:
         self._rendezvous.heartbeat()

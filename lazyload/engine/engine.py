@@ -278,7 +278,7 @@ def _slice(data: bytes, offset: int, nbytes: int) -> bytes:
 
 def _refuse(source: Absent, offset: int, nbytes: int) -> bytes:
     raise CheckpointError(
-        f"A part of {source.name!r} that only rank {source.member} holds can't be read here."
+        f"A part of {source.name!r} that only another rank holds can't be read here."
     )
 
 

@@ -53,7 +53,7 @@ def read(reader: Reader) -> TensorFile:
     _check_tiling(source, tensors, start)
     records = [tensor.record for tensor in tensors.values()]
     payload = _as_converted(tensors, stamp) if stamp else tensors
-    return TensorFile(source, payload, records, stamp, annotations)
+    return TensorFile(source, payload, records, stamp and stamp.of_conversion, annotations)
 
 
 def read_tail(reader: Reader, offset: int) -> dict[str, Stored]:

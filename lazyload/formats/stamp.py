@@ -13,6 +13,7 @@ from lazyload.rules import Rule, rule_from_json, rule_to_json
 VERSION = 1
 METADATA_KEY = "lazyload"
 ZIP_RECORD = "lazyload.json"
+SAVED = "saved"  # the family of what `save` writes
 _COUNTS = ("rank", "world_size", "part", "parts")
 
 
@@ -30,6 +31,11 @@ class Stamp:
     linear: frozenset[str]
     ties: Mapping[str, str]
     source_copy: str = ""  # which copy of a source without checksums was read
+
+    @property
+    def of_conversion(self) -> Stamp | None:
+        """A saved file has no ranks or rules of its own: its name and folder tell, as for any."""
+        return None if self.family == SAVED else self
 
 
 def encode_stamp(stamp: Stamp) -> str:

@@ -1,16 +1,13 @@
-"""Lays out a torch.save archive of {"module": weights} that torch 1.12 and later open."""
+"""Lays out a torch.save archive that torch 1.12 and later open."""
 
 from __future__ import annotations
 
-import pickle
 import struct
 import zlib
-from math import prod
-from typing import Mapping
+from typing import Any, Mapping
 
 from lazyload.core.expression import Expression
-from lazyload.core.manifest import Shape
-from lazyload.core.strides import contiguous_strides
+from lazyload.formats.pickler import TensorRef, dumps, ordered
 from lazyload.formats.stamp import ZIP_RECORD, Stamp
 from lazyload.formats.writers import Writer
 from lazyload.formats.zip_directory import IN_ZIP64
@@ -25,12 +22,20 @@ class TorchWriter(Writer):
     """zipfile can't be used: it must see each record's bytes, and these go through the engine."""
 
     def __init__(
-        self, tensors: Mapping[str, Expression], stamp: Stamp, metadata: Mapping[str, str]
+        self,
+        tensors: Mapping[str, Expression],
+        stamp: Stamp,
+        metadata: Mapping[str, str],
+        payload: Any = ...,
     ) -> None:
+        """`payload` refers to the tensors by name. By default it is as DeepSpeed's."""
         super().__init__(tensors, stamp, metadata)
         untied = (name for name in tensors if name not in stamp.ties)
         self._keys = {name: str(key) for key, name in enumerate(untied)}
-        self._pickle = self._make_pickle()
+        if payload is ...:
+            weights = ordered({name: TensorRef(name) for name in tensors})
+            payload = {"module": weights, "mp_world_size": stamp.world_size}
+        self._pickle = dumps(payload, lambda n: (self._keys[stamp.ties.get(n, n)], tensors[n]))
         frame = self.frame({})
         self.nbytes = frame[-1][0] + len(frame[-1][1])
 
@@ -56,37 +61,6 @@ class TorchWriter(Writer):
                 self.offsets[tensor] = end + len(local)
             end += len(local) + nbytes
         return [*frame, (end, _directory(directory, end))]
-
-    def _make_pickle(self) -> bytes:
-        """By hand, because a Pickler would have to import torch to name its functions."""
-        no_hooks = _call("collections", "OrderedDict")
-        parts = [pickle.PROTO, b"\x02", pickle.EMPTY_DICT, _text("module"), no_hooks]
-        for name, (dtype, shape, nbytes, *_) in self.tensors.items():
-            key = self._keys[self.stamp.ties.get(name, name)]
-            typed = bool(dtype.storage)
-            storage = _tuple(
-                _text("storage"),
-                _global("torch", dtype.storage)
-                if typed
-                else _global("torch.storage", "UntypedStorage"),
-                _text(key),
-                _text("cpu"),
-                _integer(prod(shape) if typed else nbytes),
-            )
-            tensor = _call(
-                "torch._utils",
-                "_rebuild_tensor_v2" if typed else "_rebuild_tensor_v3",
-                storage + pickle.BINPERSID,
-                _integer(0),
-                _integers(shape),
-                _integers(contiguous_strides(shape, 1)),
-                pickle.NEWFALSE,
-                no_hooks,
-                b"" if typed else _global("torch", dtype.name),
-            )
-            parts += (_text(name), tensor, pickle.SETITEM)
-        degree = _text("mp_world_size") + _integer(self.stamp.world_size)
-        return b"".join((*parts, pickle.SETITEM, degree, pickle.SETITEM, pickle.STOP))
 
 
 def _headers(name: bytes, offset: int, nbytes: int, crc: int) -> tuple[bytes, bytes]:
@@ -126,30 +100,3 @@ def _directory(entries: list[bytes], offset: int) -> bytes:
             struct.pack("<4s4H2IH", b"PK\x05\x06", 0, 0, *short, 0),
         )
     )
-
-
-def _text(value: str) -> bytes:
-    data = value.encode("utf-8", "surrogatepass")
-    return pickle.BINUNICODE + struct.pack("<I", len(data)) + data
-
-
-def _integer(value: int) -> bytes:
-    if value < 1 << 31:
-        return pickle.BININT + struct.pack("<i", value)
-    return pickle.LONG1 + struct.pack("<Bq", 8, value)
-
-
-def _integers(values: Shape) -> bytes:
-    return _tuple(*map(_integer, values))
-
-
-def _tuple(*items: bytes) -> bytes:
-    return b"".join((pickle.MARK, *items, pickle.TUPLE))
-
-
-def _global(module: str, name: str) -> bytes:
-    return pickle.GLOBAL + f"{module}\n{name}\n".encode()
-
-
-def _call(module: str, name: str, *arguments: bytes) -> bytes:
-    return _global(module, name) + _tuple(*arguments) + pickle.REDUCE

@@ -45,6 +45,7 @@ def read_embedded(reader: Reader, offset: int, nbytes: int) -> TensorFile:
         torchscript.as_modules(name, payload, archive.read_code)
         records = {**records, **archive.records_beside_storages()}
     stamp = parse_stamp(name, archive.read(ZIP_RECORD)) if archive.has(ZIP_RECORD) else None
+    stamp = stamp and stamp.of_conversion
     return TensorFile(reader.source, payload, list(records.values()), stamp, None, unpickler.damage)
 
 

@@ -56,7 +56,8 @@ class SafetensorsWriter(Writer):
                 or (dtype is PACKED_FLOAT4 and not shape)
             ):
                 raise CheckpointError(
-                    f"{name!r} ({dtype}) can't be stored in safetensors. Use --format pt."
+                    f"{name!r} ({dtype}) can't be stored in safetensors. Write a .pt file "
+                    "(--format pt)."
                 )
             if dtype is PACKED_FLOAT4:
                 shape = (*shape[:-1], 2 * shape[-1])
@@ -70,8 +71,8 @@ class SafetensorsWriter(Writer):
         head_bytes = len(self.frame({})[0][1])
         if head_bytes > MAX_HEADER_BYTES:
             raise CheckpointError(
-                f"{len(tensors):,} tensors are too many for one safetensors header. Use "
-                "--max-shard-size, or --format pt."
+                f"{len(tensors):,} tensors are too many for one safetensors header. Pass "
+                "--max-shard-size (max_shard_size), or write a .pt file (--format pt)."
             )
         self.offsets = {name: head_bytes + start for name, start in starts.items()}
         self.nbytes = head_bytes + end

@@ -24,7 +24,7 @@ from lazyload.runtime.rebuild import rebuild
 _TORCH_MODULES = ("torch.optim.", "torch.amp.", "torch.cuda.amp.", "torch.cpu.amp.")
 _ANNEAL = "anneal_func"  # a method that older schedulers save, and newer ones choose themselves
 # Only some releases of torch save these.
-_OPTIONAL_KEYS = ("verbose", "default_min_lr", _ANNEAL, "scale_fn")
+OPTIONAL_KEYS = ("verbose", "default_min_lr", _ANNEAL, "scale_fn")
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
 
@@ -42,7 +42,7 @@ def restore_stateful(source: str, leaf: Leaf, branch: Any) -> Restore:
         return Restore(saved, leaf.value.load_state_dict)
     # torch's schedulers take any dict without a look.
     keys = saved if isinstance(saved, dict) else ()
-    lost = [k for k in current or () if not (k in keys or k[0] == "_" or k in _OPTIONAL_KEYS)]
+    lost = [k for k in current or () if not (k in keys or k[0] == "_" or k in OPTIONAL_KEYS)]
     if lost:
         return Restore(missing=[f"{leaf.name}.{key}" for key in lost])
     return Restore(saved, leaf.value.load_state_dict)

@@ -30,7 +30,7 @@ def local_boxes(tensor: Any) -> list[tuple[Box, Box]]:
     if coordinate is None:
         return []
     if any(placement.is_partial() for placement in tensor.placements):
-        raise CheckpointError("A DTensor that is a partial sum can't be loaded. Redistribute it.")
+        raise CheckpointError("A DTensor that is a partial sum has no values yet. Redistribute it.")
     for axis in range(len(axes)):
         cuts = [
             (getattr(placement, "split_factor", 1), mesh.size(n), coordinate[n])

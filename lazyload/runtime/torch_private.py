@@ -160,6 +160,11 @@ def set_module_versions(state: Any, versions: dict[str, Any]) -> None:
     state._metadata = versions
 
 
+def versions_attribute(versions: Any) -> dict[str, Any]:
+    """As a state dict's pickle holds them."""
+    return {"_metadata": versions}
+
+
 def swap_contents(tensor: Any, values: Any) -> None:
     """As torch.utils.swap_tensors, but `tensor` keeps its attributes, hooks and weak references."""
     other = values.detach().requires_grad_(tensor.requires_grad)

@@ -114,11 +114,11 @@ def write(path, writer, parts, is_shared=False):
 
 def test_an_absent_shard_can_be_planned_with_but_not_read(tmp_path):
     own = random(3, 4)
-    absent = Stored(DTYPES["float16"], (3, 4), 24, Record(Absent("w", 24, 5), 0, 24, None))
+    absent = Stored(DTYPES["float16"], (3, 4), 24, Record(Absent("w", 24), 0, 24, None))
     whole = concatenate([live("w", own), absent, live("w", own)], 1)
     ends = concatenate([crop(whole, (slice(0, 3), slice(at, at + 4))) for at in (0, 8)], 0)
     assert_same(write_live(tmp_path, {"w": ends}), {"w": torch.cat([own, own])})
-    with refused("'w'", "rank 5"):
+    with refused("'w'", "another rank"):
         write_live(tmp_path, {"w": whole})
 
 

@@ -32,6 +32,7 @@ SET_FILE = (
 )
 INDEX_FILE = r".*\.index(\.[\w.-]+)?\.json"
 WEIGHTS_FILE = r"[^.].*\.(?:safetensors|pt|pth|bin|ckpt)"
+TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 TRAINING_ARGS = "training_args."  # how the name of the Trainer's pickled settings starts
 
 

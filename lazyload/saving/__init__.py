@@ -1,0 +1,1 @@
+"""From a caller's state, which may be sharded among ranks, to standard files."""

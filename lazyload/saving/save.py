@@ -1,0 +1,137 @@
+"""A save, from the snapshot of a state to its files in place."""
+
+from __future__ import annotations
+
+import json
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Callable, Mapping
+
+from torch import nn
+
+from lazyload.conversion.write import stream_tensors
+from lazyload.core.collector import collector_paused
+from lazyload.core.dtypes import DType
+from lazyload.core.expression import Expression
+from lazyload.core.text import name_tensors
+from lazyload.distributed.exchange import Exchange
+from lazyload.engine.engine import ReadOptions
+from lazyload.engine.progress import Progress
+from lazyload.errors import UsageError
+from lazyload.formats.torch_writer import TorchWriter
+from lazyload.frameworks import framework_of, saved_tmp
+from lazyload.frameworks.base import Framework
+from lazyload.frameworks.wrappers import unwrap
+from lazyload.layouts.corrections import HF_CONFIG, encode_json, with_dtype
+from lazyload.layouts.huggingface.files import TORCH_SUFFIXES
+from lazyload.lazy.expressions import read_options_of
+from lazyload.runtime.calculate import calculate
+from lazyload.runtime.dtensor import local_tensor
+from lazyload.saving.agreement import agree
+from lazyload.saving.contents import Contents, pretrained_contents
+from lazyload.saving.files import Files, folder_of, safetensors_file, stamp_for, torch_file
+from lazyload.saving.shards import hold
+from lazyload.saving.snapshot import Snapshot, take_snapshot
+from lazyload.saving.transform import cast_weights
+from lazyload.saving.write import Writing, write_files
+
+
+@dataclass(frozen=True)
+class SaveOptions:
+    path: Path
+    dtype: DType | None
+    quantize: str | None
+    max_shard_bytes: int | None
+    force: bool
+    buffer_bytes: int
+    progress: bool | None
+    parse_size: Callable[[int | str], int]  # for a framework's own default
+
+    @property
+    def is_torch(self) -> bool:
+        return self.path.suffix in TORCH_SUFFIXES
+
+    @property
+    def is_file(self) -> bool:
+        return self.is_torch or self.path.suffix == ".safetensors"
+
+
+def save_state(
+    state: Any, snapshot: Snapshot, options: SaveOptions, exchange: Exchange, cleanup: ExitStack
+) -> list[Path]:
+    framework = framework_of(unwrap(state)) if isinstance(state, nn.Module) else None
+    metadata: Mapping[str, str] = {}
+    if framework and not options.is_file:
+        own, metadata = saved_tmp.saved_state(framework)
+        snapshot = take_snapshot(own) if own else snapshot
+    _check(snapshot, options)
+    found = snapshot.tensors
+    reading = read_options_of(local_tensor(each.tensor) for each in found.values())
+    reading = replace(reading, buffer_bytes=options.buffer_bytes)
+    with collector_paused():
+        held = {name: hold(name, each.tensor) for name, each in found.items()}
+    buffers = {name for name, each in found.items() if each.is_buffer}
+    values = {**snapshot.values, **_settings(options)}
+    tensors, spans_hosts = agree(exchange, held, values, buffers, partial(_checksums, reading))
+    with collector_paused():
+        if options.is_file:
+            files = _plan_file(tensors, snapshot, options)
+        else:
+            contents = Contents({"": tensors})
+            if framework:
+                real = {name: each.tensor for name, each in found.items()}
+                contents = pretrained_contents(
+                    framework, tensors, real, reading, exchange.index == 0
+                )
+            files = _plan_folder(replace(contents, metadata=metadata), framework, options)
+    force = options.force or options.is_file
+    write_files(files, Writing(exchange, reading, spans_hosts, force, options.progress), cleanup)
+    return [files.destination.folder / name for name in files.writers]
+
+
+def _check(snapshot: Snapshot, options: SaveOptions) -> None:
+    for fault in snapshot.faults:
+        raise fault
+    if not options.is_torch and (snapshot.not_flat or not snapshot.is_mapping):
+        what = name_tensors(snapshot.not_flat) if snapshot.is_mapping else "The state"
+        raise UsageError(
+            f"{what} can't be stored in safetensors, which takes a module or a flat dict of names "
+            "and tensors. Nothing was saved. For a nested state, name a .pt file."
+        )
+    if options.is_file and options.max_shard_bytes:
+        raise UsageError(f"max_shard_size needs a folder, and {options.path.name} is one file.")
+
+
+def _settings(options: SaveOptions) -> dict[str, str]:
+    """Hosts may know one place by different paths, so only its kind must be equal."""
+    names = ("dtype", "quantize", "max_shard_bytes")
+    kind = options.path.suffix if options.is_file else "a folder"
+    return {"the path": kind, **{name: str(getattr(options, name)) for name in names}}
+
+
+def _checksums(reading: ReadOptions, tensors: Mapping[str, Expression]) -> dict[str, int]:
+    writer = TorchWriter(tensors, stamp_for(tensors), {})
+    return stream_tensors(None, writer, reading, calculate, Progress())
+
+
+def _plan_file(tensors: dict[str, Expression], snapshot: Snapshot, options: SaveOptions) -> Files:
+    tensors = cast_weights(tensors, options.dtype, lambda name: snapshot.tensors[name].is_weight)
+    if options.is_torch:
+        return torch_file(options.path, tensors, snapshot.payload)
+    return safetensors_file(options.path, tensors)
+
+
+def _plan_folder(contents: Contents, framework: Framework | None, options: SaveOptions) -> Files:
+    dtype = options.dtype
+    wide = saved_tmp.kept_wide(framework, dtype.name) if framework and dtype else ()
+    for folder, tensors in contents.models.items():
+        contents.models[folder] = cast_weights(
+            tensors, dtype, lambda name: not any(f".{each}." in f".{name}." for each in wide)
+        )
+    if dtype and HF_CONFIG in contents.side_files:
+        config = json.loads(contents.side_files[HF_CONFIG])
+        contents.side_files[HF_CONFIG] = encode_json(with_dtype(config, dtype))
+    default = contents.max_shard_size and options.parse_size(contents.max_shard_size)
+    return folder_of(options.path, contents, options.max_shard_bytes or default)
