@@ -69,12 +69,10 @@ def save(
     member = membership(group) if snapshot.has_dtensors or group is not None else None
     with ExitStack() as cleanup, join_rendezvous(member, 1, timeout, SAVE_ALONE) as rendezvous:
         check_local("The path", path)
-        target = parse_target({"dtype": dtype, "quantize": quantize})
         shard_bytes = partial(parse_size, "max_shard_size")
         options = SaveOptions(
             Path(parse_path(path)),
-            target.dtype,
-            quantize,
+            parse_target({"dtype": dtype, "quantize": quantize}),
             None if max_shard_size is None else shard_bytes(max_shard_size),
             force,
             parse_reading({"buffer_size": buffer_size}).buffer_bytes,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,20 +12,20 @@ from torch import nn
 
 from lazyload.conversion.write import stream_tensors
 from lazyload.core.collector import collector_paused
-from lazyload.core.dtypes import DType
 from lazyload.core.expression import Expression
 from lazyload.core.text import name_tensors
 from lazyload.distributed.exchange import Exchange
 from lazyload.engine.engine import ReadOptions
 from lazyload.engine.progress import Progress
 from lazyload.errors import UsageError
+from lazyload.formats.pickler import TensorRef, ordered
 from lazyload.formats.torch_writer import TorchWriter
 from lazyload.frameworks import framework_of, saved_tmp
 from lazyload.frameworks.base import Framework
 from lazyload.frameworks.wrappers import unwrap
-from lazyload.layouts.corrections import HF_CONFIG, encode_json, with_dtype
 from lazyload.layouts.huggingface.files import TORCH_SUFFIXES
 from lazyload.lazy.expressions import read_options_of
+from lazyload.planning.specs import Target
 from lazyload.runtime.calculate import calculate
 from lazyload.runtime.dtensor import local_tensor
 from lazyload.saving.agreement import agree
@@ -34,15 +33,14 @@ from lazyload.saving.contents import Contents, pretrained_contents
 from lazyload.saving.files import Files, folder_of, safetensors_file, stamp_for, torch_file
 from lazyload.saving.shards import hold
 from lazyload.saving.snapshot import Snapshot, take_snapshot
-from lazyload.saving.transform import cast_weights
+from lazyload.saving.transform import transform_folder, transformed
 from lazyload.saving.write import Writing, write_files
 
 
 @dataclass(frozen=True)
 class SaveOptions:
     path: Path
-    dtype: DType | None
-    quantize: str | None
+    target: Target
     max_shard_bytes: int | None
     force: bool
     buffer_bytes: int
@@ -67,7 +65,7 @@ def save_state(
         own, metadata = saved_tmp.saved_state(framework)
         snapshot = take_snapshot(own) if own else snapshot
     _check(snapshot, options)
-    found = snapshot.tensors
+    found, is_first = snapshot.tensors, exchange.index == 0
     reading = read_options_of(local_tensor(each.tensor) for each in found.values())
     reading = replace(reading, buffer_bytes=options.buffer_bytes)
     with collector_paused():
@@ -82,10 +80,8 @@ def save_state(
             contents = Contents({"": tensors})
             if framework:
                 real = {name: each.tensor for name, each in found.items()}
-                contents = pretrained_contents(
-                    framework, tensors, real, reading, exchange.index == 0
-                )
-            files = _plan_folder(replace(contents, metadata=metadata), framework, options)
+                contents = pretrained_contents(framework, tensors, real, reading, is_first)
+            files = _plan_folder(replace(contents, metadata=metadata), framework, options, is_first)
     force = options.force or options.is_file
     write_files(files, Writing(exchange, reading, spans_hosts, force, options.progress), cleanup)
     return [files.destination.folder / name for name in files.writers]
@@ -94,7 +90,15 @@ def save_state(
 def _check(snapshot: Snapshot, options: SaveOptions) -> None:
     for fault in snapshot.faults:
         raise fault
-    if not options.is_torch and (snapshot.not_flat or not snapshot.is_mapping):
+    is_nested = snapshot.not_flat or not snapshot.is_mapping
+    if options.target.is_compressed and options.is_file:
+        raise UsageError(
+            f"quantize={options.target.quantize!r} writes a folder, whose config describes the "
+            f"scheme, and {options.path.name} is one file."
+        )
+    if options.target.scheme and is_nested:
+        raise UsageError("quantize takes a module or a flat dict, and not a training state.")
+    if not options.is_torch and is_nested:
         what = name_tensors(snapshot.not_flat) if snapshot.is_mapping else "The state"
         raise UsageError(
             f"{what} can't be stored in safetensors, which takes a module or a flat dict of names "
@@ -106,9 +110,12 @@ def _check(snapshot: Snapshot, options: SaveOptions) -> None:
 
 def _settings(options: SaveOptions) -> dict[str, str]:
     """Hosts may know one place by different paths, so only its kind must be equal."""
-    names = ("dtype", "quantize", "max_shard_bytes")
-    kind = options.path.suffix if options.is_file else "a folder"
-    return {"the path": kind, **{name: str(getattr(options, name)) for name in names}}
+    return {
+        "the path": options.path.suffix if options.is_file else "a folder",
+        "dtype": str(options.target.dtype),
+        "quantize": str(options.target.quantize),
+        "max_shard_size": str(options.max_shard_bytes),
+    }
 
 
 def _checksums(reading: ReadOptions, tensors: Mapping[str, Expression]) -> dict[str, int]:
@@ -117,21 +124,19 @@ def _checksums(reading: ReadOptions, tensors: Mapping[str, Expression]) -> dict[
 
 
 def _plan_file(tensors: dict[str, Expression], snapshot: Snapshot, options: SaveOptions) -> Files:
-    tensors = cast_weights(tensors, options.dtype, lambda name: snapshot.tensors[name].is_weight)
-    if options.is_torch:
-        return torch_file(options.path, tensors, snapshot.payload)
-    return safetensors_file(options.path, tensors)
+    tensors = transformed(tensors, options.target, lambda name: snapshot.tensors[name].is_weight)
+    if not options.is_torch:
+        return safetensors_file(options.path, tensors)
+    if options.target.scheme:  # the state is flat, and has gained scales
+        return torch_file(options.path, tensors, ordered({n: TensorRef(n) for n in tensors}))
+    return torch_file(options.path, tensors, snapshot.payload)
 
 
-def _plan_folder(contents: Contents, framework: Framework | None, options: SaveOptions) -> Files:
-    dtype = options.dtype
+def _plan_folder(
+    contents: Contents, framework: Framework | None, options: SaveOptions, is_first: bool
+) -> Files:
+    dtype = options.target.dtype
     wide = saved_tmp.kept_wide(framework, dtype.name) if framework and dtype else ()
-    for folder, tensors in contents.models.items():
-        contents.models[folder] = cast_weights(
-            tensors, dtype, lambda name: not any(f".{each}." in f".{name}." for each in wide)
-        )
-    if dtype and HF_CONFIG in contents.side_files:
-        config = json.loads(contents.side_files[HF_CONFIG])
-        contents.side_files[HF_CONFIG] = encode_json(with_dtype(config, dtype))
-    default = contents.max_shard_size and options.parse_size(contents.max_shard_size)
+    transform_folder(contents, options.target, wide, is_first)
+    default = options.parse_size(contents.max_shard_size) if contents.max_shard_size else None
     return folder_of(options.path, contents, options.max_shard_bytes or default)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterable, Iterator, Mapping
 
 from lazyload.core.dtypes import DTYPES, FLOAT16, DType
 from lazyload.core.expression import Expression
@@ -43,9 +43,13 @@ def kept_wide(layout: Layout, dtype: DType) -> set[str]:
     named = {
         name
         for name, tensor in (tensors.items() if modules else ())
-        if tensor.dtype.kind == "float" and any(f".{each}." in f".{name}." for each in modules)
+        if tensor.dtype.kind == "float" and is_under(name, modules)
     }
     return named | _saved_wide(tensors, config)
+
+
+def is_under(name: str, modules: Iterable[str]) -> bool:
+    return any(f".{each}." in f".{name}." for each in modules)
 
 
 def _lists(layout: Layout, config: Mapping[str, Any]) -> Iterator[tuple[bool, Any]]:
