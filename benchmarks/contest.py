@@ -39,7 +39,8 @@ def contest(
                 for rank in range(ranks)
             ]
             found = [future.result() for future in started]
-        worst = {key: max(each[key] for each in found) for key in ("seconds", "rss_bytes")}
+        keys = [key for key in found[0] if key == "seconds" or key.endswith("_bytes")]
+        worst = {key: max(each[key] for each in found) for key in keys}
         trials[entrant.label].append({**worst, "digest": tuple(each["digest"] for each in found)})
     if len({trial["digest"] for runs in trials.values() for trial in runs}) > 1:
         raise SystemExit(f"{title}: the results differ.")

@@ -122,11 +122,13 @@ def print_table(title: str, rows: Sequence[Sequence[object]]) -> None:
 def print_ways(title: str, results: Mapping[str, Any], memory: str) -> None:
     """Times are also given as multiples of the first way's."""
     first = next(iter(results))
-    rows = [["way", "seconds", "range", f"x {first}", memory]]
+    columns = {"rss_bytes": memory, "dirty_bytes": "MiB dirty"}
+    columns = {key: label for key, label in columns.items() if key in results[first]}
+    rows = [["way", "seconds", "range", f"x {first}", *columns.values()]]
     for way, result in results.items():
         seconds, ratio = result["seconds"], result["seconds"] / results[first]["seconds"]
         times = [f"{seconds:.3f}", spread(result), f"{ratio:.2f}"]
-        rows.append([way, *times, mib(result["rss_bytes"])])
+        rows.append([way, *times, *(mib(result[key]) for key in columns)])
     print_table(title, rows)
 
 

@@ -22,13 +22,13 @@ from torch.distributed.fsdp import fully_shard
 import lazyload
 from benchmarks import report
 from benchmarks.contest import run
-from benchmarks.measure import MIB, digest, measured, prime_memory
+from benchmarks.measure import digest, measured, prime_memory
 
 LAYERS, WIDTH, RANKS = 16, 2048, 4
 
 
 def bare_write(model: Any, folder: Path) -> None:
-    with (folder / "bytes").open("wb") as file:
+    with (folder / "a.raw").open("wb") as file:
         for tensor in model.state_dict().values():
             file.write((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
 
@@ -106,7 +106,7 @@ def trial(way: str, root: str, layers: str, width: str) -> dict[str, Any]:
         barrier()
         with dirty_pages(dirty), measured() as result:
             (ALONE if is_alone else TOGETHER)[way](model, folder)
-            for path in folder.glob("*.*" if way != "bare write" else "*") if is_first else ():
+            for path in folder.glob("*.*") if is_first else ():
                 with path.open("rb") as file:
                     os.fsync(file.fileno())
         barrier()
@@ -117,7 +117,14 @@ def trial(way: str, root: str, layers: str, width: str) -> dict[str, Any]:
 
 def main() -> None:
     options = report.make_comparing_parser(__doc__, repeats=3).parse_args()
-    raise SystemExit(options, MIB)
+    results = {}
+    with report.scratch(options) as folder:
+        for title, ways, ranks in ("One process", ALONE, 1), ("Four ranks", TOGETHER, RANKS):
+            arguments = folder, LAYERS, WIDTH
+            results[title] = contest(
+                options, title, "benchmarks.save", list(ways), *arguments, ranks=ranks
+            )
+    report.finish(options, results)
 
 
 if __name__ == "__main__":

@@ -173,3 +173,9 @@ def test_the_example_of_resuming(folder):
     assert_same(scope["model"].state_dict(), saved.state_dict())
     assert (scope["step"], scope["scheduler"].step_size) == (9, 3)
     assert scope["optimizer"].param_groups[0]["lr"] == 0.5
+
+
+def test_the_example_of_saving(folder):
+    scope = {}
+    exec(code_blocks("docs/save.md", "python")[0], scope)
+    assert_same(load_file("weights.safetensors"), scope["model"].bfloat16().state_dict())

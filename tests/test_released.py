@@ -44,6 +44,10 @@ RELEASED = {
     "lazyload:open_checkpoint": f"path * {CHOICE}",
     "lazyload:convert": f"source destination * {TARGET} {CHOICE} {READING} format='safetensors' "
     "max_shard_size=None force=False",
+    "lazyload:load": f"f map_location=None * weights_only=True {READING}",
+    "lazyload:patch": f" * {READING}",
+    "lazyload:save": "state path * dtype=None quantize=None max_shard_size=None force=False "
+    "group=None timeout=600 buffer_size='32MiB' progress=None",
     "lazyload:Checkpoint.tensors": "self rank=0",
     "lazyload:CheckpointError": "message",
     "lazyload:LoadReport": "missing_keys unexpected_keys",
@@ -311,3 +315,16 @@ def test_stored_outputs_still_bring_their_rules(name):
 
 def test_every_stored_output_is_tested():
     assert {path.name for path in STORED.iterdir()} == set(OUTPUTS)
+
+
+def test_what_save_wrote_opens():
+    """A new torch wrote these, so on the old stack this also shows that it opens them."""
+    saved = torch.load(STORED / "saved.pt")
+    for weights in (saved["model"], load(STORED / "saved.pt"), load(STORED / "saved")):
+        assert_same(weights, WHOLE)
+    optimizer = torch.optim.AdamW([torch.nn.Parameter(torch.zeros(2))])
+    state = {"optimizer": optimizer, "step": 0}
+    lazyload.load_into(state, STORED / "saved.pt")
+    (moments,) = optimizer.state.values()
+    assert moments["exp_avg"].tolist() == pytest.approx([0.1, 0.1])
+    assert (state["step"], optimizer.param_groups[0]["lr"]) == (7, 0.5)
