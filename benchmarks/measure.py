@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 import zlib
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Iterable, Iterator, Mapping
 
@@ -76,6 +76,27 @@ def set_cache(path: Path, warm: bool) -> None:
             buffer = bytearray(8 * MIB)
             while warm and file.readinto(buffer):
                 pass
+
+
+def drop_half(path: Path) -> None:
+    """Takes every second stretch of 16 MiB out of the page cache."""
+    with path.open("rb") as file:
+        for offset in range(0, path.stat().st_size, 32 * MIB):
+            os.posix_fadvise(file.fileno(), offset, 16 * MIB, os.POSIX_FADV_DONTNEED)
+
+
+@contextmanager
+def busy(processes: int) -> Iterator[None]:
+    """Beside so many processes that only spin. They end with this one, however it does."""
+    spin = f"import os\nprint(flush=True)\nwhile os.getppid() == {os.getpid()}: pass"
+    command = [sys.executable, "-S", "-c", spin]
+    with ExitStack() as stack:
+        for _ in range(processes):
+            spinner = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
+            stack.callback(spinner.kill)
+            assert spinner.stdout
+            spinner.stdout.readline()
+        yield
 
 
 def prime_memory(nbytes: int) -> None:

@@ -102,8 +102,8 @@ MemoryInfo memory_info() {
   return info;
 }
 
-Stream::Stream(u64 handle, u64 max_pitch)
-    : handle_(reinterpret_cast<StreamHandle>(handle)), max_pitch_(max_pitch) {}
+Stream::Stream(u64 handle, const Context& context)
+    : handle_(reinterpret_cast<StreamHandle>(handle)), context_(context) {}
 
 Stream::~Stream() {
   if (in_flight_) api().cuStreamSynchronize(handle_);
@@ -111,7 +111,9 @@ Stream::~Stream() {
 
 u64 Stream::copy_pitched(Memcpy2D copy, const Rows& rows) {
   const auto [narrow, wide] = std::minmax(rows.from_stride, rows.to_stride);
-  if (rows.count == 1 || narrow < rows.run || wide > max_pitch_) return 0;
+  if (rows.count == 1 || narrow < rows.run) return 0;
+  if (!max_pitch_) max_pitch_ = context_.max_pitch();
+  if (wide > max_pitch_) return 0;
   copy.srcPitch = rows.from_stride;
   copy.dstPitch = rows.to_stride;
   copy.WidthInBytes = rows.run;

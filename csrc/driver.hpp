@@ -53,7 +53,7 @@ MemoryInfo memory_info();
 // Borrows a stream, and waits for it on the way out if a copy may still be under way.
 class Stream : Scoped {
  public:
-  Stream(u64 handle, u64 max_pitch);
+  Stream(u64 handle, const Context& context);
   ~Stream();
 
   StreamHandle handle() const { return handle_; }
@@ -66,7 +66,8 @@ class Stream : Scoped {
   u64 copy_pitched(Memcpy2D copy, const Rows& rows);
 
   StreamHandle handle_;
-  u64 max_pitch_;
+  const Context& context_;
+  u64 max_pitch_ = 0;  // until it is needed
   bool in_flight_ = false;
 };
 

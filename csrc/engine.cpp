@@ -8,6 +8,10 @@ namespace {
 constexpr std::chrono::milliseconds kProgressInterval{50}, kDepthInterval{3};
 // Less work than this is done sooner than threads are started.
 constexpr u64 kMinThreadedBytes = 512 * KiB;
+// For a GPU, each thread also calls the driver to set itself up. Both count source and destination.
+constexpr u64 kMinThreadedGpuBytes = 8 * MiB;
+// An engine that rests between runs would pin its ring for each, which costs more than this gains.
+constexpr u64 kMinRepinnedBytes = 64 * MiB;
 // A read that lands in host memory needs no slot, so there may be more of those.
 constexpr size_t kLandingsPerSlot = 4;
 // A request goes on across slots, so they can be small enough to stay in the cache.
@@ -20,6 +24,21 @@ Span destination_of(const Copy& copy) {
   return {copy.to, end};
 }
 
+// Whether a run of bytes is written twice, as that of two tied weights may be.
+bool shares_a_run(const std::vector<Copy>& copies) {
+  std::vector<std::pair<Span, bool>> places;
+  for (const Copy& copy : copies) places.emplace_back(destination_of(copy), copy.axes.empty());
+  std::sort(places.begin(), places.end(),
+            [](const auto& a, const auto& b) { return a.first.begin < b.first.begin; });
+  u64 any_end = 0, run_end = 0;
+  for (const auto& [span, is_run] : places) {
+    if (span.begin < (is_run ? any_end : run_end)) return true;
+    any_end = std::max(any_end, span.end);
+    if (is_run) run_end = span.end;
+  }
+  return false;
+}
+
 // Local reads gain nothing from their neighbours.
 template <typename Item>
 std::vector<Span> batches_of(const std::vector<Item>& items, size_t depth,
@@ -30,15 +49,19 @@ std::vector<Span> batches_of(const std::vector<Item>& items, size_t depth,
   return batches;
 }
 
+// A disk leaves some of the buffer for what a run holds besides. Requests wait in their sockets.
+u64 ring_bytes(const Settings& settings, bool has_remote) {
+  if (has_remote) return settings.buffer_bytes / 2;
+  return settings.buffer_bytes - (settings.is_network ? 0 : settings.buffer_bytes / 8);
+}
+
 }  // namespace
 
-// A local disk gains little from more than half the buffer, and requests wait in their sockets.
 Engine::Engine(std::vector<Segment> segments, std::vector<Span> records, Settings settings)
     : settings_(settings),
       sources_(std::move(segments)),
       crcs_(std::move(records)),
-      ring_(settings.workers,
-            settings.buffer_bytes / (settings.is_network && !sources_.has_remote() ? 1 : 2),
+      ring_(settings.workers, ring_bytes(settings, sources_.has_remote()),
             sources_.has_remote() ? kRemoteSlotBytes
             : settings.is_network ? 1 * MiB
                                   : 2 * MiB),
@@ -55,23 +78,34 @@ std::vector<Checksum> Engine::run(const std::vector<u64>& copies, std::vector<Sp
 
   u64 work_bytes = 0;
   std::vector<Span> large;
+  bool stages = false, is_any_long = false;
   for (const Copy& copy : schedule.copies()) {
     work_bytes = std::max(work_bytes, copy.nbytes());
+    is_any_long = is_any_long || copy.run >= kMinLandingBytes;
+    stages = stages || sink.stages(copy);
     if (destination_of(copy).size() >= kHugePage) large.push_back(destination_of(copy));
   }
   for (const Chunk& chunk : chunks) work_bytes += std::min(chunk.span.size(), ring_.slot_bytes());
+  ring_.allow_pinning(!has_rested_ || work_bytes >= kMinRepinnedBytes);
   sink.prepare(ring_, large);
 
   const bool is_small =
-      work_bytes < kMinThreadedBytes && (!settings_.is_network || chunks.size() == 1);
-  const bool lands = sink.is_memory() && settings_.is_network && !settings_.is_shared;
-  size_t limit =
-      sink.is_memory() ? ring_.slots() * (lands ? kLandingsPerSlot : 1) : ring_.slots() / 2;
-  if (sources_.has_remote()) limit = std::min(limit, settings_.max_requests());
-  const std::vector<Span> batches = batches_of(chunks, limit, sources_);
+      settings_.is_network
+          ? work_bytes < kMinThreadedBytes && chunks.size() == 1
+          : work_bytes < (sink.needs_slots() ? kMinThreadedGpuBytes : kMinThreadedBytes);
+  Staffing staffing{ring_.slots() / 2, 1, stages};
+  if (sink.is_memory()) {
+    staffing.most = ring_.slots() * (settings_.is_shared ? 1 : kLandingsPerSlot);
+    staffing.shifts = is_any_long && !shares_a_run(schedule.copies());
+  } else if (sink.needs_slots() &&
+             !stages) {  // half of them read while the others' slots are copied
+    staffing = {ring_.slots(), 2 * ring_.workers(), false};
+  }
+  if (sources_.has_remote()) staffing.most = std::min(staffing.most, settings_.max_requests());
+  const std::vector<Span> batches = batches_of(chunks, staffing.most, sources_);
   execute(
       sink, batches.size(), [&](Worker& worker, size_t n) { worker.process(schedule, batches[n]); },
-      [&](size_t n) { return is_small || chunks[batches[n].begin].segment->produce; }, limit,
+      [&](size_t n) { return is_small || chunks[batches[n].begin].segment->produce; }, staffing,
       progress);
   return crcs_.take_completed();
 }
@@ -99,6 +133,7 @@ std::vector<Checksum> Engine::quantize(const std::vector<u64>& descriptors, Sink
                                                     : matrices)
         .push_back(std::move(matrix));
   }
+  ring_.allow_pinning(true);
   sink.prepare(ring_, destinations);
   quantize(matrices, band_bytes, limit, sink, progress);
   // Rows that share scales are read once if they are held together, by fewer workers.
@@ -126,18 +161,19 @@ void Engine::quantize(const std::vector<Matrix>& matrices, u64 band_bytes, size_
       [&](size_t n) -> bool {
         return is_produced[bands[batches[n].begin].matrix - matrices.data()];
       },
-      limit, progress);
+      {limit}, progress);
 }
 
 void Engine::execute(Sink& sink, size_t jobs, const Job& job,
-                     const std::function<bool(size_t)>& is_inline, size_t limit,
+                     const std::function<bool(size_t)>& is_inline, Staffing staffing,
                      const ProgressCallback& progress) {
   std::vector<size_t> inline_jobs, pooled_jobs;
   for (size_t n = 0; n < jobs; ++n) (is_inline(n) ? inline_jobs : pooled_jobs).push_back(n);
-  limit = std::min(limit, kMaxQueueDepth);
+  const size_t limit = std::min(staffing.most, kMaxQueueDepth);
 
   const SigbusGuard guard;
-  RunState run{sources_, crcs_, ring_, sink, settings_, [&progress] { progress(0, false); }};
+  RunState run{
+      sources_, crcs_, ring_, sink, settings_, staffing, [&progress] { progress(0, false); }};
   u64 reported_chunks = 0;
   const auto report = [&] {
     const u64 before = std::exchange(reported_chunks, run.finished_chunks);
@@ -149,8 +185,12 @@ void Engine::execute(Sink& sink, size_t jobs, const Job& job,
     auto reported = QueueDepth::Clock::now();
     depth_.restart(reported);
     while (true) {
-      threads.grow(std::min(depth_.get(), limit));
-      const bool may_deepen = settings_.is_network && depth_.get() < limit;
+      // A disk is given all the buffer at once: the rise would take as long as a small load.
+      if (run.is_cold && !settings_.is_network) {
+        depth_.raise_to(settings_.buffer_bytes / ring_.slot_bytes());
+      }
+      threads.grow(std::min(std::max(depth_.get(), staffing.least), limit));
+      const bool may_deepen = depth_.get() < limit;
       if (threads.wait(may_deepen || sources_.has_remote() ? kDepthInterval : kProgressInterval))
         break;
       run.calling_thread.run_pending();

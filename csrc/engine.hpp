@@ -29,6 +29,7 @@ class Engine {
   void release() {
     sources_.close_all();
     ring_.unpin();
+    has_rested_ = true;
   }
   Ring& ring() { return ring_; }
 
@@ -37,7 +38,7 @@ class Engine {
                 const ProgressCallback& progress);
   // Inline jobs run on the calling thread, and the others on at most `limit` workers.
   void execute(Sink& sink, size_t jobs, const Job& job,
-               const std::function<bool(size_t)>& is_inline, size_t limit,
+               const std::function<bool(size_t)>& is_inline, Staffing staffing,
                const ProgressCallback& progress);
   void check_process() const;
 
@@ -46,6 +47,7 @@ class Engine {
   CrcAccumulator crcs_;
   Ring ring_;
   QueueDepth depth_;
+  bool has_rested_ = false;
 };
 
 }  // namespace lazyload

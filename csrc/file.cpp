@@ -1,6 +1,7 @@
 #include "file.hpp"
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
@@ -9,6 +10,7 @@
 
 #include <cerrno>
 #include <chrono>
+#include <cstring>
 
 namespace lazyload {
 namespace {
@@ -43,6 +45,14 @@ int read_at_least(int fd, u8* to, u64 offset, u64 needed, u64 capacity) {
     if (count > 0) done += static_cast<u64>(count);
   }
   return 0;
+}
+
+// Rises when a fork begins, and again when it has ended.
+u64 fork_edges() {
+  static std::atomic<u64> edges{0};
+  static const auto count = [] { ++edges; };
+  [[maybe_unused]] static const int registered = pthread_atfork(count, count, count);
+  return edges;
 }
 
 }  // namespace
@@ -89,8 +99,30 @@ bool File::read_direct(Span span, u8* to) {
                     round_up(needed, kDirectAlignment));
 }
 
-bool File::read_direct_unaligned(Span span, u8* to) {
-  return try_direct(unaligned_works_, to, span.begin, span.size(), span.size());
+bool File::land_direct(Span span, u8* to, bool is_unaligned) {
+  // After a fork, an older kernel may give this process a copy of a page that the disk still fills.
+  const u64 forks = fork_edges();
+  const bool has_landed =
+      is_unaligned ? try_direct(unaligned_works_, to, span.begin, span.size(), span.size())
+                   : read_shifted(span, to);
+  return has_landed && forks % 2 == 0 && forks == fork_edges();
+}
+
+// A disk wants whole blocks at both ends. So the bytes land a little late, in the destination's
+// whole pages and a few more of ours, and are then moved into place.
+bool File::read_shifted(Span span, u8* to) {
+  const int direct = direct_works_ ? open_extra(direct_, O_DIRECT) : -1;
+  if (direct < 0 || span.size() < kMinLandingBytes) return false;
+  const u64 lead = span.begin % kDirectAlignment, needed = lead + span.size();
+  const u64 skipped = -reinterpret_cast<u64>(to) % kDirectAlignment;
+  const u64 inner = round_down(span.size() - skipped, kDirectAlignment);
+  alignas(kDirectAlignment) u8 rest[3 * kDirectAlignment];
+  const iovec parts[] = {{to + skipped, inner}, {rest, round_up(needed - inner, kDirectAlignment)}};
+  const ssize_t count = preadv(direct, parts, 2, static_cast<off_t>(span.begin - lead));
+  if (count < static_cast<ssize_t>(needed)) return false;  // a read into a slot will tell why
+  std::memmove(to, to + skipped + lead, inner - lead);
+  std::memcpy(to + inner - lead, rest, needed - inner);
+  return true;
 }
 
 bool File::try_direct(std::atomic<bool>& works, u8* to, u64 offset, u64 needed, u64 capacity) {

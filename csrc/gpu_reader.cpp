@@ -16,7 +16,7 @@ void GpuReader::read(const Chunk& chunk, const std::vector<Span>& reads, u8* dat
   Device& device = devices_.try_emplace(memory.device, memory.device).first->second;
   const cuda::Current current(device.context);
   if (!device.arrived) device.arrived.emplace();
-  cuda::Stream stream(memory.stream, device.max_pitch);
+  cuda::Stream stream(memory.stream, device.context);
   for (size_t first = 0, end; first < reads.size(); first = end) {
     // Reads of one length, evenly spaced, are the rows of one pitched copy.
     const Span row = reads[first];

@@ -14,11 +14,10 @@ class GpuReader {
 
  private:
   struct Device {
-    explicit Device(int ordinal) : context(ordinal), max_pitch(context.max_pitch()) {}
+    explicit Device(int ordinal) : context(ordinal) {}
     ~Device();
 
     cuda::Context context;
-    u64 max_pitch;
     std::optional<cuda::Event> arrived;
   };
 

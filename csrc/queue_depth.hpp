@@ -14,6 +14,7 @@ class QueueDepth {
   QueueDepth(size_t start, bool is_network) : depth_(start), is_network_(is_network) {}
 
   size_t get() const { return depth_; }
+  void raise_to(size_t depth) { depth_ = std::max(depth_, depth); }
   // A new run counts its chunks from 0.
   void restart(Clock::time_point now) { begin_window(now, 0); }
   // Called every few milliseconds, with the run's finished chunks and the workers that wait now.

@@ -27,7 +27,7 @@ u32 Channel::put_with_crc(u32 crc, const u8* from, const Rows& run) {
   return crc32(crc, from, run.run);
 }
 
-std::unique_ptr<Channel> NullSink::open_channel(Ring& ring) {
+std::unique_ptr<Channel> NullSink::open_channel(Ring& ring, bool) {
   return std::make_unique<NullChannel>(ring, ring.slot_bytes() / 4);
 }
 

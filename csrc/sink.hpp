@@ -45,12 +45,14 @@ class Sink {
   // Whether a destination is an address that a read can be given.
   virtual bool is_memory() const { return false; }
   virtual void prepare(Ring&, const std::vector<Span>&) {}
-  virtual std::unique_ptr<Channel> open_channel(Ring& ring) = 0;
+  // Whether a channel must stage some of this copy's bytes, where that takes a second slot.
+  virtual bool stages(const Copy&) const { return true; }
+  virtual std::unique_ptr<Channel> open_channel(Ring& ring, bool stages) = 0;
 };
 
 class NullSink : public Sink {
  public:
-  std::unique_ptr<Channel> open_channel(Ring& ring) override;
+  std::unique_ptr<Channel> open_channel(Ring& ring, bool stages) override;
 };
 
 class HostSink : public Sink {
@@ -60,7 +62,7 @@ class HostSink : public Sink {
 
   bool is_memory() const override { return true; }
   void prepare(Ring& ring, const std::vector<Span>& destinations) override;
-  std::unique_ptr<Channel> open_channel(Ring& ring) override;
+  std::unique_ptr<Channel> open_channel(Ring& ring, bool stages = false) override;
 
  private:
   bool transient_;
@@ -72,7 +74,8 @@ class CudaSink : public Sink {
 
   bool needs_slots() const override { return true; }
   void prepare(Ring& ring, const std::vector<Span>&) override { ring.pin(device_); }
-  std::unique_ptr<Channel> open_channel(Ring& ring) override;
+  bool stages(const Copy& copy) const override;
+  std::unique_ptr<Channel> open_channel(Ring& ring, bool stages) override;
 
  private:
   int device_;
@@ -96,7 +99,7 @@ class FileSink : public Sink {
   // `records` are in file order. `is_shared`: some of those processes are on other hosts.
   FileSink(std::string path, std::vector<Span> records, bool is_shared);
 
-  std::unique_ptr<Channel> open_channel(Ring& ring) override;
+  std::unique_ptr<Channel> open_channel(Ring& ring, bool stages) override;
   void write(const u8* from, const Rows& rows);
   // Syncs the file.
   std::vector<Share> finish();

@@ -73,7 +73,7 @@ FileSink::FileSink(std::string path, std::vector<Span> records, bool is_shared)
   is_unsupported(code) ? direct_.reset() : check(path_, code);
 }
 
-std::unique_ptr<Channel> FileSink::open_channel(Ring& ring) {
+std::unique_ptr<Channel> FileSink::open_channel(Ring& ring, bool) {
   return std::make_unique<FileChannel>(ring, *this);
 }
 

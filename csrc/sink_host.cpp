@@ -39,7 +39,7 @@ void HostSink::prepare(Ring&, const std::vector<Span>& destinations) {
   }
 }
 
-std::unique_ptr<Channel> HostSink::open_channel(Ring& ring) {
+std::unique_ptr<Channel> HostSink::open_channel(Ring& ring, bool) {
   return std::make_unique<HostChannel>(ring, transient_);
 }
 

@@ -136,7 +136,8 @@ void Worker::process(const std::vector<Band>& bands, Span batch, u64 band_bytes)
   }
 }
 
-Worker::ReadMethod Worker::choose(File& file, Span span, std::optional<Window>& window) const {
+Worker::ReadMethod Worker::choose(File& file, Span span, Ring::Lease& room,
+                                  std::optional<Window>& window) const {
   const Settings& settings = run_.settings;
   const ReadMethod buffered = settings.is_network ? ReadMethod::kPrefetched : ReadMethod::kBuffered;
   if (settings.io == Io::kPread) return buffered;
@@ -146,12 +147,15 @@ Worker::ReadMethod Worker::choose(File& file, Span span, std::optional<Window>& 
     return span.size() < kMinProbeBytes ? ReadMethod::kBuffered : buffered;
   }
   window.emplace(file.fd(), span);
-  if (settings.io == Io::kMmap) return window->mapped() ? ReadMethod::kWindow : buffered;
-  const Cached cached = file.is_cached(span, *window);
+  const bool insists = settings.io == Io::kMmap;
+  const Cached cached = insists ? Cached::kYes : file.is_cached(span, *window);
   // Where the bytes must pass through a slot anyway, pread saves the mapping's page faults.
-  if (cached == Cached::kYes && window->mapped() && !is_pinned_only()) return ReadMethod::kWindow;
+  if (cached == Cached::kYes && window->mapped() && (insists || !is_pinned_only())) {
+    room = run_.ring.lease_window(run_.staffing.most);
+    if (room) return ReadMethod::kWindow;
+  }
   window.reset();
-  if (cached == Cached::kYes) return ReadMethod::kBuffered;
+  if (cached == Cached::kYes) return insists ? buffered : ReadMethod::kBuffered;
   return cached == Cached::kUnknown || settings.is_shared ? ReadMethod::kPrefetched
                                                           : ReadMethod::kDirect;
 }
@@ -193,21 +197,25 @@ void Worker::from_file(const Chunk& chunk) {
   const std::shared_ptr<File> file = run_.sources.open(*chunk.segment);
   opening.reset();
   const Span span = chunk.segment->in_file(chunk.span);
+  Ring::Lease room;
   std::optional<Window> window;
-  const ReadMethod method = choose(*file, span, window);
+  const ReadMethod method = choose(*file, span, room, window);
   if (method == ReadMethod::kWindow) return from_window(chunk, *window, *file);
 
   const auto read = [&](Span part, u8* to, bool is_slot) {
     const Waiting waiting(run_, is_network || method != ReadMethod::kBuffered);
     if (method == ReadMethod::kDirect) {
-      if (!is_slot) return file->read_direct_unaligned(part, to);
+      if (!is_slot) return file->land_direct(part, to, is_network);
       if (file->read_direct(part, to)) return true;
     }
     if (method != ReadMethod::kBuffered) file->prefetch(part);
     file->read(part, to);
     return true;
   };
-  u8* const place = is_network ? landing(chunk) : nullptr;
+  if (method == ReadMethod::kDirect) run_.is_cold = true;
+  u8* const place = is_network || (method == ReadMethod::kDirect && run_.staffing.shifts)
+                        ? landing(chunk)
+                        : nullptr;
   if (place && read(span, place, false)) {
     landed(chunk, place);
   } else {

@@ -23,6 +23,14 @@ struct Settings {
   Gaps gaps() const { return is_network ? kNetworkGaps : kDiskGaps; }
 };
 
+// How many workers a run has, and what each takes.
+struct Staffing {
+  size_t most;
+  size_t least = 1;
+  bool stages = true;   // see Sink::stages
+  bool shifts = false;  // a disk's bytes may lie in the wrong part of their destination for a while
+};
+
 // What the workers of one run share.
 struct RunState {
   AddressSpace& sources;
@@ -30,11 +38,13 @@ struct RunState {
   Ring& ring;
   Sink& sink;
   const Settings settings;
+  const Staffing staffing;
   const CallingThread::Callback poll;
   SplitElements split_elements{};
   std::atomic<u64> moved_bytes{0};
   std::atomic<u64> finished_chunks{0};
   std::atomic<u64> waiting_workers{0};  // for bytes that are not known to be cached
+  std::atomic<bool> is_cold{false};     // some were read past the cache
   std::atomic<bool> cancelled{false};
   std::atomic<bool> held{false};
   CallingThread calling_thread{cancelled, poll};
@@ -44,7 +54,7 @@ class Worker {
  public:
   explicit Worker(RunState& run)
       : run_(run),
-        channel_(run.sink.open_channel(run.ring)),
+        channel_(run.sink.open_channel(run.ring, run.staffing.stages)),
         repacker_(run.split_elements),
         fetcher_(run.calling_thread) {}
 
@@ -63,7 +73,8 @@ class Worker {
   void from_memory(const Chunk& chunk);
   void from_remote(const Chunk& chunk);
   void from_file(const Chunk& chunk);
-  ReadMethod choose(File& file, Span span, std::optional<Window>& window) const;
+  // `room` must outlive the window.
+  ReadMethod choose(File& file, Span span, Ring::Lease& room, std::optional<Window>& window) const;
   void from_window(const Chunk& chunk, const Window& window, const File& file);
   // Where the chunk's first byte belongs, in a slot that is this worker's until `end_chunk`.
   u8* slot_for(const Chunk& chunk);

@@ -47,8 +47,8 @@ from lazyload.storage.remote import RemoteStorage
 if TYPE_CHECKING:
     from lazyload._native import Sink
 
-# To start with. Even two cores need four reads in flight to keep a disk busy.
-MIN_WORKERS, MAX_WORKERS = 4, 8
+# To start with, one for each core, if the buffer has room. Two cores need four to keep a disk busy.
+MIN_WORKERS, MAX_WORKERS = 4, 64
 IO_MODES = ("auto", "mmap", "pread", "direct")  # in the order of `Io` in csrc/worker.hpp
 OVERFLOW, SCALE_OVERFLOW = 0, 1  # `ValueFault::Kind` in csrc/transform.hpp
 Named = Sequence[Union[TensorSpec, Request]]

@@ -6,12 +6,17 @@ from contextlib import closing
 from typing import Sequence
 
 from lazyload.core.expression import Quantized
+from lazyload.core.limits import MIB
+from lazyload.core.slicing import crop
+from lazyload.core.strides import boxes
 from lazyload.engine.engine import Engine, Named, ReadOptions
 from lazyload.engine.progress import Progress
 from lazyload.engine.sink import Sink
 from lazyload.engine.staging import Calculate, Stager
 from lazyload.planning.requests import Request
-from lazyload.planning.route import is_direct, staging_order
+from lazyload.planning.route import dense_strides, is_direct, scratch_order, staging_order
+
+SCRATCH_BYTES = 32 * MIB  # of a GPU's memory
 
 
 class Executor:
@@ -59,8 +64,7 @@ class Executor:
                 addresses.append(sink.address(index))
         for index in staged:
             sink.wait(requests[index].place.device, engine.idle)
-            with closing(self._stager.blocks(requests[index])) as blocks:
-                sink.put(index, blocks)
+            self._stage(index, requests[index], sink)
         # Plain copies come last, so that what a checksum lacks is read with them, in file order.
         keys = sorted(batches, reverse=True)
         for key in keys:
@@ -72,3 +76,18 @@ class Executor:
                 engine.copy(*batches[key], sink.for_engine(device), finish and key is keys[-1])
         if finish and (not keys or keys[-1][0]):
             engine.finish()
+
+    def _stage(self, index: int, request: Request, sink: Sink) -> None:
+        """In blocks: on the GPU if only the strides are in the way, and otherwise on the host."""
+        name, tensor, place = request
+        order = scratch_order(tensor, place)
+        if order is None:
+            with closing(self._stager.blocks(request)) as blocks:
+                sink.put(index, blocks)
+            return
+        for box in boxes(tensor.shape, SCRATCH_BYTES // tensor.dtype.itemsize, order):
+            block = crop(tensor, box)
+            strides = dense_strides(block, order)
+            part = Request(name, block, place._replace(byte_strides=strides))
+            with sink.scratch(index, box, strides) as address:
+                self.engine.copy([part], [address], sink.for_engine(place.device))

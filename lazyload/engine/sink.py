@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 from itertools import product
-from typing import TYPE_CHECKING, Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Callable, ContextManager, Iterable, Sequence
 
 from lazyload.core.extension import native
+from lazyload.core.manifest import Shape
 from lazyload.core.strides import Box, contiguous_strides
 from lazyload.engine.descriptors import pack, pairs
 from lazyload.engine.engine import file_errors
@@ -30,6 +31,10 @@ class Sink:
 
     def put(self, index: int, blocks: Iterable[tuple[Box, Block]]) -> None:
         """Takes a request that the engine can't write, in blocks from the host."""
+        raise NotImplementedError
+
+    def scratch(self, index: int, box: Box, byte_strides: Shape | None) -> ContextManager[int]:
+        """The address of new memory beside a request's place, which then goes into this box."""
         raise NotImplementedError
 
 

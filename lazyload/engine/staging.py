@@ -11,7 +11,6 @@ from typing import Callable, Generator, Iterator, NamedTuple, Sequence, Tuple
 from lazyload.core.expression import (
     Arithmetic,
     Expression,
-    Joined,
     Product,
     Quantized,
     Rescaled,
@@ -21,13 +20,12 @@ from lazyload.core.expression import (
 )
 from lazyload.core.extension import native
 from lazyload.core.limits import MIB
-from lazyload.core.manifest import Stored
 from lazyload.core.slicing import crop, narrow
-from lazyload.core.strides import Box, boxes, strides_of
+from lazyload.core.strides import Box, boxes
 from lazyload.engine.descriptors import arithmetic_dtype
 from lazyload.engine.engine import Engine
 from lazyload.planning.requests import HOST, Medium, Request
-from lazyload.planning.route import is_native, whole_result
+from lazyload.planning.route import is_native, storage_order, whole_result
 
 BLOCK_BYTES = 4 * MIB  # with all that a block is computed from
 FACTOR_BYTES = 8 * MIB  # of each factor of a product. A larger one is read anew for each block.
@@ -67,7 +65,7 @@ class Stager:
         if result:
             cuts = self._bands(tensor, result)
         else:
-            order = None if place.medium is Medium.FILE else _storage_order(tensor)
+            order = None if place.medium is Medium.FILE else storage_order(tensor)
             cuts = boxes(tensor.shape, BLOCK_BYTES // _element_bytes(tensor), order)
             self._scales.clear()
         if not is_native(tensor) or tensor.nbytes <= BLOCK_BYTES:
@@ -194,15 +192,3 @@ def _element_bytes(tensor: Expression) -> int:
     if type(tensor) is Arithmetic:
         own = tensor.working_bytes()
     return own + max(map(_element_bytes, _inputs(tensor)), default=0)
-
-
-def _storage_order(tensor: Expression) -> list[int] | None:
-    """The axes from the widest stride down: cutting them so reads a transposed tensor once."""
-    while type(tensor) is not Stored:
-        if isinstance(tensor, (Product, Quantized)) or not tensor.nbytes:
-            return None
-        tensor = (
-            next(iter(tensor.pieces)).tensor if type(tensor) is Joined else operands_of(tensor)[0]
-        )
-    strides = strides_of(tensor)
-    return sorted(range(len(strides)), key=lambda axis: -strides[axis])

@@ -14,15 +14,19 @@ from lazyload.core.expression import (
     Quantized,
     Rescaled,
     is_stored,
+    operands_of,
 )
 from lazyload.core.limits import KIB, MIB
-from lazyload.core.manifest import Inflated, Stored
+from lazyload.core.manifest import Inflated, Shape, Stored
+from lazyload.core.strides import contiguous_strides, strides_of, unless_contiguous
 from lazyload.planning.copies import Copy, copies_of, rows_of
 from lazyload.planning.requests import HOST, Medium, Place, Request
 
 # Shorter writes cost more than gathering a block on the host first.
 MIN_WRITE_BYTES = {Medium.GPU: 64, Medium.FILE: 64 * KIB}
 CHUNK_BYTES = 1 * MIB  # the engine's smallest, with the default buffer
+# A transposition on the host takes two calls of a GPU's driver for each 32 KiB.
+MAX_TURNED_ON_HOST_BYTES = 128 * KIB
 _CAST_TARGETS = {DTYPES[name] for name in ("float16", "bfloat16", "float32")}
 _OPAQUE = Medium.OPAQUE  # an enum's attributes are slow to look up
 
@@ -60,12 +64,41 @@ def is_direct(tensor: Expression, place: Place) -> bool:
     itemsize, enough_bytes = tensor.dtype.itemsize, MIN_WRITE_BYTES[medium]
     if medium is Medium.FILE and byte_strides:  # no gathering makes a column block's rows longer
         enough_bytes = min(enough_bytes, rows_of(tensor.shape, byte_strides, itemsize)[0])
+    may_turn = medium is Medium.FILE or tensor.nbytes <= MAX_TURNED_ON_HOST_BYTES
     return all(
-        _write_bytes(copy, itemsize) >= enough_bytes
+        _write_bytes(copy, itemsize, may_turn) >= enough_bytes
         # Blocks of a file must come in its order, and each would inflate the record again.
         or (medium is Medium.FILE and isinstance(copy.view.record.source, Inflated))
         for copy in copies_of(tensor, byte_strides)
     )
+
+
+def scratch_order(tensor: Expression, place: Place) -> list[int] | None:
+    """For a GPU: an order of the axes in which the engine can write it, for torch to rearrange."""
+    order = storage_order(tensor) if place.medium is Medium.GPU else None
+    if order and is_direct(tensor, place._replace(byte_strides=dense_strides(tensor, order))):
+        return order
+    return None
+
+
+def dense_strides(tensor: Expression, order: Sequence[int]) -> Shape | None:
+    """The byte strides that lay it out without gaps, with its axes in this order."""
+    shape, itemsize = tensor.shape, tensor.dtype.itemsize
+    steps = dict(zip(order, contiguous_strides(tuple(shape[axis] for axis in order), itemsize)))
+    return unless_contiguous(shape, tuple(steps[axis] for axis in range(len(shape))), itemsize)
+
+
+def storage_order(tensor: Expression) -> list[int] | None:
+    """The axes from the widest stride down: cutting them so reads a transposed tensor once."""
+    while type(tensor) is not Stored:
+        if isinstance(tensor, (Product, Quantized)) or not tensor.nbytes:
+            return None
+        tensor = (
+            next(iter(tensor.pieces)).tensor if type(tensor) is Joined else operands_of(tensor)[0]
+        )
+    shape, strides = tensor.shape, strides_of(tensor)
+    # Pieces are stacked along an axis in which each has the length 1.
+    return sorted(range(len(shape)), key=lambda axis: (shape[axis] > 1, -strides[axis]))
 
 
 def staging_order(requests: Sequence[Request]) -> list[int]:
@@ -98,12 +131,12 @@ def _is_gathered(weight: Expression) -> bool:
     return type(weight) is not Quantized and is_native(weight)
 
 
-def _write_bytes(copy: Copy, to_itemsize: int) -> float:
+def _write_bytes(copy: Copy, to_itemsize: int, may_turn: bool) -> float:
     """The length of the runs that the engine's workers would put, where it matters."""
     run = copy.run_bytes // copy.view.dtype.itemsize * to_itemsize
     *outer, (count, _, to_stride) = copy.axes or [(1, 0, run)]
     if to_stride == run:
         return run * count if outer else float("inf")
-    if outer and run == to_itemsize == outer[-1][2]:  # a transposition, a chunk at a time
+    if may_turn and outer and run == to_itemsize == outer[-1][2]:  # transposed a chunk at a time
         return run * min(outer[-1][0], CHUNK_BYTES // max(outer[-1][1], 1))
     return run

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from contextlib import contextmanager
 from functools import lru_cache
-from typing import TYPE_CHECKING, Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Callable, Iterable, Iterator, Sequence
 
 import torch
 
 from lazyload.core.extension import native
+from lazyload.core.manifest import Shape
 from lazyload.core.strides import Box
 from lazyload.engine.sink import Sink
 from lazyload.engine.staging import Block
@@ -51,4 +53,13 @@ class TensorSink(Sink):
             memory.copy_bits(as_tensor(block), plain[box])
         if plain is not target:
             memory.copy_bits(plain, target)
+        devices.drain_stream(target.device)
+
+    @contextmanager
+    def scratch(self, index: int, box: Box, byte_strides: Shape | None) -> Iterator[int]:
+        target = self._targets[index].detach()[box]
+        strides = byte_strides and [stride // target.element_size() for stride in byte_strides]
+        block = memory.empty(target.shape, target.dtype, target.device, strides)
+        yield memory.address_of(block)
+        memory.copy_bits(block, target)
         devices.drain_stream(target.device)

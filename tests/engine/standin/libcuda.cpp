@@ -181,6 +181,7 @@ void await(Lock& lock, Queue* queue, uint64_t position) {
 
 #define ENTER()           \
   Lock lock(state.mutex); \
+  ++state.calls["any"];   \
   if (++state.calls[__func__] == state.failures[__func__]) return kInjected
 #define ENTER_CONTEXT() \
   ENTER();              \
@@ -199,6 +200,7 @@ Result cuGetErrorString(Result result, const char** text) {
 Result cuDriverGetVersion(int* version) { return *version = 11030, kSuccess; }
 Result cuDeviceGetCount(int* count) { return *count = kDevices, kSuccess; }
 Result cuDeviceGet(int* device, int ordinal) {
+  ENTER();
   return *device = ordinal, ordinal >= 0 && ordinal < kDevices ? kSuccess : kInvalidValue;
 }
 Result cuDeviceGetName(char* name, int length, int) {
@@ -208,6 +210,7 @@ Result cuDeviceGetUuid(Uuid* uuid, int device) {
   return std::memset(uuid, device + 1, sizeof *uuid), kSuccess;
 }
 Result cuDeviceGetAttribute(int* value, int attribute, int device) {
+  ENTER();
   *value = attribute == kAttributeMaxPitch ? kMaxPitch : device == 0;  // a display on device 0
   return kSuccess;
 }

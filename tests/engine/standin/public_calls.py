@@ -35,6 +35,7 @@ import lazyload
 from lazyload import _native, lazy
 from lazyload.core.dtypes import DTYPES
 from lazyload.core.expression import cast
+from lazyload.engine import executor
 from lazyload.quantization import SCHEMES
 from lazyload.runtime import devices
 from lazyload.runtime.live import live
@@ -281,5 +282,72 @@ def test_a_failed_copy_from_the_device_leaves_nothing_in_flight(tmp_path, weight
         write_live(tmp_path, {"a": live("a", weights["large"])})
 
 
+def count_calls(action):
+    before = calls("any")
+    action()
+    return calls("any") - before
+
+
+@pytest.mark.parametrize("cores", [2, 64])
+def test_a_transposed_tensor_takes_few_more_calls_than_a_plain_one(tmp_path, monkeypatch, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores))
+    weight = torch.arange(64 << 20, dtype=torch.int32).view(8192, 8192)
+    model = module_of({"w": weight})
+    path = save({"w": weight}, tmp_path / "plain.pt")
+    plain = count_calls(lambda: load(path))
+    model.w.data = model.w.data.t()
+    turned = count_calls(lambda: lazyload.load_into(model, path))
+    assert turned <= 4 * plain
+    assert torch.equal(model.w, weight)
+
+
+def test_permuted_tensors_go_through_a_scratch_in_blocks(tmp_path, monkeypatch):
+    monkeypatch.setattr(executor, "SCRATCH_BYTES", 100_000)
+    tensors = {
+        name: t.detach() for name, t in views_of_all_strides().items() if t.is_floating_point()
+    }
+    path = save(tensors, tmp_path / "views.pt")
+    assert_same(load(path), tensors)
+    assert_same(load(path, dtype="bfloat16"), {n: t.bfloat16() for n, t in tensors.items()})
+    flip_byte_of(save({"w": tensors["turned"]}, path), tensors["plain"])
+    with refused("w fails its CRC"):
+        load(path)
+
+
+@pytest.mark.parametrize(
+    ("cores", "buffer_size", "threads"), [(32, "32MiB", 28), (32, "80MiB", 64)]
+)
+def test_cores_and_buffer_decide_the_workers(tmp_path, monkeypatch, cores, buffer_size, threads):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores))
+    weights, before = {"w": torch.arange(9 << 20)}, calls("cuEventCreate")
+    path = save(weights, tmp_path / "a.pt")
+    assert torch.equal(load(path, buffer_size=buffer_size, io="pread")["w"], weights["w"])
+    assert calls("cuEventCreate") - before == threads
+
+
+@pytest.mark.parametrize("cores", [2, 64])
+def test_lazy_copies_of_an_expert_take_few_calls(tmp_path, monkeypatch, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores))
+    weights = {str(n): random(2048, 768) for n in range(6)}  # of 3 MiB
+    targets = {name: torch.zeros_like(weight) for name, weight in weights.items()}
+    targets["2"] = torch.zeros(768, 2048).half().t()
+
+    def copy(name):
+        return count_calls(lambda: targets[name].copy_(state[name]))
+
+    with lazyload.lazy_state_dict(save(weights, tmp_path / "experts.pt")) as state:
+        copy("0")  # pins the ring
+        assert copy("1") <= 20
+        assert copy("2") <= 20
+    copy("3")
+    assert report() == ""
+    pins = calls("cuMemHostRegister_v2")
+    assert copy("4") <= 20
+    assert copy("5") <= 20
+    assert (calls("cuMemHostRegister_v2"), report()) == (pins, "unpinned source\n")
+    assert_same(targets, weights)
+
+
 # Left out where torch is too old, and not skipped: test_cuda.py takes any skip for a fault.
 test_lazy_slices_go_through_the_driver.__test__ = lazy.is_supported()
+test_lazy_copies_of_an_expert_take_few_calls.__test__ = lazy.is_supported()
