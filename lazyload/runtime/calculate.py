@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator
+from functools import partial
+from itertools import repeat
+from operator import methodcaller
+from typing import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -15,16 +18,20 @@ from lazyload.runtime.cast import check_range
 from lazyload.runtime.devices import torch_dtype
 from lazyload.runtime.memory import copy_bits, require_real_tensors
 
+# torch gives any more to its threads, which spin while they wait for each other or for the next
+# block. On a busy host, that costs more than the work.
+SERIAL_ELEMENTS = 32_768
+
 
 def calculate(name: str, block: Block, operands: Iterator[Block]) -> None:
     """An operand lasts until the next is taken. Those of a product or a rescaling last in pairs."""
     require_real_tensors()
     node, result, values = block.tensor, as_tensor(block), map(as_tensor, operands)
     if isinstance(node, Cast):
-        source = next(values)
-        if node.is_checked:
-            check_range(name, source, result.dtype)
-        result.copy_(source)
+        for source, target in zip(_runs(next(values)), _runs(result)):
+            if node.is_checked:
+                check_range(name, source, result.dtype)
+            target.copy_(source)
     elif isinstance(node, Arithmetic):
         _work_out(node, values, result)
     elif isinstance(node, Product):
@@ -41,30 +48,35 @@ def calculate(name: str, block: Block, operands: Iterator[Block]) -> None:
             copy_bits(own, result[box_at(origin, piece.shape)])
 
 
-def _work_out(node: Arithmetic, operands: Iterator[torch.Tensor], result: torch.Tensor) -> None:
+def _work_out(node: Arithmetic, operands: Iterator[Tensor], result: Tensor) -> None:
     """Each step is the call that eager torch would make, so it rounds in the same way."""
-    last_uses = node.last_uses()
-    operand, staged = -1, result  # the term that lies in the last operand's buffer, and that
-    values: dict[int, torch.Tensor] = {}  # of the terms that are still needed
+    last_uses, staged = node.last_uses(), -1
+    values: dict[int, Sequence[Tensor]] = {}  # of the terms that are still needed
     for at, term in enumerate(node.terms):
         if not isinstance(term, Step):
-            if operand in values:
-                values[operand] = values[operand].clone()
-            operand, staged = at, next(operands)
-            values[at] = staged
+            if staged in values:
+                values[staged] = [run.clone() for run in values[staged]]
+            staged, values[at] = at, _runs(next(operands))
             continue
-        dtype = torch_dtype(term.dtype, "A tensor")
-        inputs = [values[own].to(dtype) if isinstance(own, int) else own[0] for own in term.inputs]
-        spent = [values.pop(own) for own in set(term.inputs) if last_uses.get(own) == at]
+        cast = methodcaller("to", torch_dtype(term.dtype, "A tensor"))
+        inputs = [map(cast, values[n]) if type(n) is int else repeat(n[0]) for n in term.inputs]
+        for spent in {n for n in term.inputs if type(n) is int and last_uses[n] == at}:
+            del values[spent]
         if term.operator == "to":
-            values[at] = inputs[0]
+            values[at] = list(inputs[0])
             continue
-        settings: dict[str, Any] = {"alpha": term.alpha.value} if term.alpha else {}
-        spare = [own for own in spent if own.dtype is dtype] if at in last_uses else [result]
-        if spare:
-            settings["out"] = spare[0]
-            operand = at if spare[0] is staged else operand
-        values[at] = getattr(torch, term.operator)(*inputs, **settings)
+        settings = {"alpha": term.alpha.value} if term.alpha else {}
+        apply = partial(getattr(torch, term.operator), **settings)
+        if at in last_uses:
+            values[at] = list(map(apply, *inputs))
+        else:
+            for target, *given in zip(_runs(result), *inputs):
+                apply(*given, out=target)
+
+
+def _runs(block: Tensor) -> Sequence[Tensor]:
+    runs: Sequence[Tensor] = block.view(-1).split(SERIAL_ELEMENTS)
+    return runs
 
 
 def _multiply(name: str, factors: Iterator[Tensor], result: Tensor, scale: float) -> None:
