@@ -15,7 +15,7 @@ from lazyload.core.expression import Expression, is_stored, operands_of, operate
 from lazyload.core.views import Geometry
 from lazyload.lazy import operations
 from lazyload.lazy.assignment import allow_assignment
-from lazyload.lazy.buffer import Buffer, View
+from lazyload.lazy.buffer import Buffer, View, make_real
 from lazyload.lazy.joint import joint_reader
 from lazyload.lazy.wrapper import Wrapper, live_tensors
 from lazyload.runtime import devices, memory, torch_private
@@ -66,7 +66,11 @@ def run_arithmetic(func: Any, args: Sequence[Any], kwargs: Any) -> Any:
         inverse = run_arithmetic(torch.reciprocal, args[:1], {})
         return inverse if inverse is None else run_arithmetic(torch.mul, (inverse, args[1]), {})
     dtype = _result_dtype(getattr(torch, operator), args[::-1] if is_reflected else args, kwargs)
-    if dtype is None or not _is_alike_in_blocks(dtype, lazies, alpha):
+    if dtype is None or not _is_alike_in_blocks(dtype, lazies):
+        return None
+    if alpha not in (None, 1, -1) and not _scales_alike_anywhere(dtype, len(lazies)):
+        views = [lazy._view for lazy in lazies]  # torch's loops must meet the gaps of a slice too
+        make_real([buffer for buffer, geometry in views if not operations.is_dense(geometry)])
         return None
     if is_in_place and not (_result_dtype(func, args, kwargs) and _can_be_rewritten(*lazies)):
         return None
@@ -84,7 +88,7 @@ def _plain(value: Any) -> Any:
 
 def _is_operand(tensor: Any) -> bool:
     """A GPU rounds in other ways, and load_into's hooks would meet its rules for casts."""
-    if not isinstance(tensor, Wrapper) or (tensor.requires_grad and torch.is_grad_enabled()):
+    if not isinstance(tensor, Wrapper) or tensor.requires_grad:
         return False
     buffer, (shape, strides, _) = tensor._view
     return (
@@ -109,20 +113,19 @@ def _result_dtype(func: Any, args: Sequence[Any], kwargs: Any) -> torch.dtype | 
     return dtype
 
 
-def _is_alike_in_blocks(dtype: torch.dtype, lazies: Sequence[Wrapper], alpha: Any) -> bool:
+def _is_alike_in_blocks(dtype: torch.dtype, lazies: Sequence[Wrapper]) -> bool:
     first, last = lazies[0], lazies[-1]
     if first.shape != last.shape or not first.numel():
         return False
-    if first.numel() == 1 and dtype.itemsize == 2 and first.dtype is not last.dtype:
-        return False  # torch takes a lone element as a number, without rounding it first
-    if alpha in (None, 1, -1) or not dtype.is_floating_point:
-        return True
-    return len(lazies) == 2 and _scales_alike_anywhere(dtype)
+    # torch takes a lone element as a number, without rounding it first.
+    return first.numel() > 1 or dtype.itemsize != 2 or first.dtype is last.dtype
 
 
 @lru_cache(None)
-def _scales_alike_anywhere(dtype: torch.dtype) -> bool:
+def _scales_alike_anywhere(dtype: torch.dtype, tensors: int) -> bool:
     """With `alpha`, torch's vector loop rounds once. The loop for the rest may round twice."""
+    if tensors == 1 or not dtype.is_floating_point:
+        return not dtype.is_floating_point
     counts = torch.arange(1, 1025, dtype=torch.float64, device="cpu")
     first, second = counts.sin().to(dtype), counts.cos().to(dtype)
     pairs = zip(first.split(7), second.split(7))

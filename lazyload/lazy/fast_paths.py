@@ -30,6 +30,7 @@ _VIEWS = (
     "view expand"
 )
 _JOINS = (torch.cat, torch.stack)
+_SHAPED_AS = (Tensor.view_as, Tensor.reshape_as, Tensor.expand_as)
 _CASTS = {
     "half": torch.half,
     "float": torch.float,
@@ -45,6 +46,8 @@ def run_fast_path(func: Any, args: Any, kwargs: Any) -> Any:
         return run_arithmetic(func, args, kwargs)
     lazy, *rest = args
     if not isinstance(lazy, Wrapper):
+        if func in _SHAPED_AS and rest:  # the dispatcher would take the view below autograd
+            return func(lazy, operations.as_meta(rest[0]._view))
         return _join(func, *args, **kwargs) if func in _JOINS and "out" not in kwargs else None
     view, fast_path = lazy._view, _FAST_PATHS.get(func)
     if fast_path is None:

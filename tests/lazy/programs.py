@@ -7,6 +7,8 @@ import copy  # noqa: F401 (the programs use it)
 import io
 import pickle  # noqa: F401
 import warnings
+from contextlib import ExitStack
+from itertools import cycle
 from random import Random
 
 import torch
@@ -15,10 +17,15 @@ from torch import nn
 
 import lazyload
 from lazyload import Split
+from lazyload.lazy.expressions import expression_of, lazy_tensors, real_of
 
 FLOATS = ["torch.float16", "torch.bfloat16", "torch.float32", "torch.float64"]
 INTEGERS = ["torch.uint8", "torch.int16", "torch.int32", "torch.int64"]
-NUMBERS = ["0", "1", "3", "-2", "300", "0.1", "-0.0", "1e-6", "7e4", "True"]
+TERMS = {
+    "sign": "+-*/",
+    "operator": ["add", "sub", "mul", "div"],
+    "number": ["0", "1", "3", "-2", "300", "0.1", "-0.0", "1e-6", "7e4", "True"],
+}
 MODES = [""] * 6 + ["with torch.no_grad(): "] * 2 + ["with torch.inference_mode(): "]
 RULES = {"rows": Split(0), "columns": Split(1), "glu": Split(0, parts=(1, 1))}
 
@@ -83,12 +90,15 @@ torch.zeros_like({x})
 torch.zeros({x}.shape, dtype={float}).copy_({x})
 {x}.flip({axis})
 {x}[[0]]
-{x}[:, [{start}, 0]]
-{x}.transpose({axis}, {other_axis}).reshape({x}.shape)
+{x} + {y}
+{x} * 3
 copy.copy({x})
 copy.deepcopy({x})
 """
-ARITHMETIC = """
+EDITS = """
+{v} = {x}[:, [{start}, 0]]
+{v} = {x}.transpose({axis}, {other_axis}).reshape({x}.shape)
+{v} = {x}.unflatten({axis}, (-1, 2)).transpose({axis}, {axis} + 1).reshape({x}.shape)
 {v} = {x} {sign} {y}
 {v} = {x} {sign} {number}
 {v} = {number} {sign} {x}
@@ -141,7 +151,7 @@ AUTOGRAD = """
 """
 KINDS = [
     *(["{v} = " + line for line in kind.strip().split("\n")] for kind in (VIEWS, ALIASES, COPIES)),
-    *(kind.strip().split("\n") for kind in (ARITHMETIC, STATEMENTS, AUTOGRAD)),
+    *(kind.strip().split("\n") for kind in (STATEMENTS, AUTOGRAD)),
 ]
 
 
@@ -208,7 +218,8 @@ def draw_line(draw, variables, weights):
     axis, other_axis = (draw.randint(-1, max(x.dim() - 1, 0)) for _ in range(2))
     length = x.shape[axis] if x.dim() else 1
     start = draw.randrange(max(length, 1))
-    step = draw.choice(draw.choices(KINDS, weights)[0]).format(
+    kinds = [*KINDS, EDITS.strip().split("\n")][: len(weights)]
+    step = draw.choice(draw.choices(kinds, weights)[0]).format(
         x=name,
         y=draw.choice([other for other in names if variables[other].shape == x.shape]),
         v=f"v{len(variables)}",
@@ -220,10 +231,8 @@ def draw_line(draw, variables, weights):
         step=draw.randint(1, 3),
         order=draw.sample(range(x.dim()), x.dim()),
         float=draw.choice(FLOATS),
-        sign=draw.choice("+-*/"),
-        operator=draw.choice(["add", "sub", "mul", "div"]),
-        number=draw.choice(NUMBERS),
         integer=draw.choice(INTEGERS),
+        **{key: draw.choice(own) for key, own in TERMS.items() if len(kinds) > len(KINDS)},
     )
     return draw.choice(MODES) + step
 
@@ -232,6 +241,12 @@ def values_of(tensor):
     """Through a copy, which leaves a lazy tensor lazy."""
     with torch.no_grad():
         return _bytes_of(torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor))
+
+
+def saved_values_of(tensor):
+    """Through its expression, as `save` takes it."""
+    expression = expression_of(tensor)
+    return values_of(lazy_tensors({"a": expression})["a"] if expression else real_of(tensor))
 
 
 def draw_copy(draw):
@@ -286,17 +301,18 @@ def compare(lazy, eager, *aspects):
             assert found == wanted, f"{aspect.__name__}({name}) is {found}, and not {wanted}"
 
 
-def check_program(seed, checkpoints):
+def check_program(seed, checkpoints, edits=False):
+    """With `edits`, it has arithmetic too, and its two tensors are opened apart."""
     lines = []
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            _check(Random(seed), checkpoints, lines)
+            _check(Random(seed), checkpoints, lines, edits)
     except Exception as error:
         raise AssertionError("\n".join([f"Program {seed}: {error!r}", *lines])) from error
 
 
-def _check(draw, checkpoints, lines):
+def _check(draw, checkpoints, lines, edits):
     def step(line):
         lines.append(line)
         expected, found = eager.step(line), lazy.step(line)
@@ -305,12 +321,14 @@ def _check(draw, checkpoints, lines):
     tensors, path, options = draw.choice(checkpoints)
     names = draw.sample(sorted(tensors), 2)
     eager = Run({n: tensors[n].clone(memory_format=torch.contiguous_format) for n in names})
-    weights = [draw.choice([1, 3, 9]) for _ in KINDS]
-    with lazyload.lazy_state_dict(path, **options) as state:
-        lazy = Run({name: state[name] for name in names})
+    weights = [draw.choice([1, 3, 9]) for _ in KINDS] + ([12] if edits else [])
+    with ExitStack() as stack:
+        states = [lazyload.lazy_state_dict(path, **options) for _ in range(2 if edits else 1)]
+        sources = zip(names, cycle([*map(stack.enter_context, states)]))
+        lazy = Run({name: state[name] for name, state in sources})
         for _ in range(draw.randint(1, 12)):
             step(draw_line(draw, eager.variables, weights))
-        compare(lazy, eager, describe, layout_of, draw_copy(draw))
+        compare(lazy, eager, describe, layout_of, draw_copy(draw), saved_values_of)
         if draw.random() < 0.7:
             _check_consequences(draw, lazy, eager, step)
             return

@@ -7,6 +7,7 @@ import os
 import numpy as np
 import pytest
 import torch
+from programs import Double
 from support import flip_byte_of, needs_lazy_tensors, random, raw_bytes, refused, save
 from torch import nn
 
@@ -132,6 +133,24 @@ def test_a_change_in_place_shows_in_aliases_and_not_in_copies(files):
     assert is_lazy(lazy)
     assert_same_bits(alias, (expected / 3).t())
     assert_same_bits(copy, expected * 2)
+
+
+def test_a_gradient_is_added_once_after_a_custom_function(files):
+    weight = nn.Parameter(lazyload.load(files[0])["float32"])
+    doubled = Double.apply(weight)
+    for result in (doubled, weight, doubled):
+        result.sum().backward(retain_graph=True)
+    assert weight.grad.unique().tolist() == [5]
+
+
+def test_a_script_under_patch_stops_reading_what_it_uses_in_a_loop(tmp_path):
+    weight = random(1024, 1024, dtype=torch.float32)
+    path = save({"w": weight}, tmp_path / "a.pt")
+    with lazyload.patch():
+        lazy = torch.load(path)["w"]
+        results = [lazy * step for step in range(12)]
+    assert is_lazy(results[0]) and not is_lazy(lazy)
+    assert all(torch.equal(own, weight * step) for step, own in enumerate(results))
 
 
 def test_a_real_operand_or_adding_zero_gives_a_real_tensor(files):

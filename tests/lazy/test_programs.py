@@ -21,7 +21,7 @@ def checkpoints(tmp_path_factory):
 @pytest.mark.parametrize("first", [0, BATCH, *LONG_RUN])
 def test_lazy_and_eager_tensors_agree(checkpoints, first):
     for seed in range(first, first + BATCH):
-        check_program(seed, checkpoints)
+        check_program(seed, checkpoints, edits=first // BATCH % 2 == 1)
 
 
 @pytest.mark.parametrize("seed", [7827, 10476, 11422, 13087, 19359])
