@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Callable, Iterator, Tuple
@@ -18,9 +19,11 @@ if TYPE_CHECKING:
     import torch
     from typing_extensions import Unpack
 
+    from lazyload.layouts.base import Layout
     from lazyload.model.tensors import ModelTensors
     from lazyload.resume.plan import ModuleFill
 
+PUBLISHED_FILE = re.compile(r"(^|/)(model\b[^/]*\.safetensors|(diffusion_)?pytorch_model[^/]*)$")
 Open = Callable[[bool, bool], OpenRank]
 Prepared = Tuple[OpenRank, Plan, Callable[..., LoadReport]]  # the last carries out the plan
 
@@ -41,6 +44,10 @@ def load_into(
     each tensor stays where it is, and meta tensors go to the default device. Values are cast to
     each parameter's dtype, unless `dtype` gives the parameters a new one.
 
+    Wrappers such as DDP's and torch.compile's are seen through. A transformers, diffusers or peft
+    model takes what `from_pretrained` would, and gets the buffers that no file has. With
+    `strict=False`, its new head or added vocabulary is initialised, if it is on the meta device.
+
     A module's own `_load_from_state_dict` and its load hooks run, on lazy tensors. What lies under
     such a module can be checked only then.
 
@@ -52,6 +59,7 @@ def load_into(
 
     from lazyload.distributed.group import membership
     from lazyload.distributed.rendezvous import join_rendezvous
+    from lazyload.distributed.seed import share_seed
 
     concurrency, timeout = parse_turns(options)
     member = membership(options.get("group"))
@@ -65,9 +73,10 @@ def load_into(
     with ExitStack() as afterwards, join_rendezvous(member, concurrency, timeout) as rendezvous:
         with collector_paused():
             opened, plan, fill = prepare(model, open_source, strict, options)
+        get_seed = share_seed(member, rendezvous)
         with in_turn(rendezvous, opened, plan) as turn:
             afterwards.enter_context(_model_at_risk())
-            return fill(*turn)
+            return fill(*turn, get_seed)
 
 
 def _prepare_module(model: Any, open_source: Open, strict: bool, options: Options) -> Prepared:
@@ -94,6 +103,7 @@ def _prepare_state(state: Any, open_source: Open, strict: bool, options: Options
 def _plan_module(
     strict: bool, model: torch.nn.Module, tensors: ModelTensors, opened: OpenRank, device: Any
 ) -> ModuleFill:
+    from lazyload.frameworks.base import Origin
     from lazyload.model.match import match_model
     from lazyload.model.placement import model_requests
     from lazyload.runtime import devices
@@ -102,9 +112,20 @@ def _plan_module(
     place = None if device is None else devices.resolve_device(device)
     states = partial(opened.catalog.extra_states, opened.rank, opened.target)
     is_same = partial(same_values, opened.reading)
-    match = match_model(opened.catalog.name, model, tensors, opened.specs, states, strict, is_same)
+    layout = opened.catalog.layout
+    origin = Origin(layout.name, _is_published(layout), layout.settings, opened.reading)
+    match = match_model(origin, model, tensors, opened.specs, states, strict, is_same)
     wanted = model_requests(match, place, opened.target.dtype)
-    return match, wanted, opened.module_versions if match.hooks.prefixes else {}
+    versions = opened.module_versions if match.hooks.prefixes else {}
+    own_name = match.translation.own_name
+    return match, wanted, {own_name(n and f"{n}.")[:-1]: value for n, value in versions.items()}
+
+
+def _is_published(layout: Layout) -> bool:
+    """Whether it looks like the work of `save_pretrained`."""
+    names = [file.source.name for file in layout.probe.files]
+    is_named_so = bool(names) and all(map(PUBLISHED_FILE.search, names))
+    return is_named_so and not layout.probe.key and layout.config_file("config.json") is not None
 
 
 @contextmanager

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Iterator
 
 if TYPE_CHECKING:
     from torch import nn
@@ -20,8 +21,30 @@ FRAMEWORKS = {
 
 def framework_of(module: nn.Module) -> Framework | None:
     """For this very module: `unwrap` it first. Imports no framework that the program has not."""
-    for base in type(module).__mro__:
-        package = base.__module__.partition(".")[0]
-        if name := FRAMEWORKS.get((package, base.__name__)):
-            return getattr(importlib.import_module(f"{__name__}.{package}"), name)(module)  # type: ignore[no-any-return]
-    return None
+    found = _base_of(type(module))
+    return _framework(*found, module) if found else None
+
+
+def frameworks_in(model: nn.Module) -> Iterator[tuple[str, Framework]]:
+    """The outermost models in a module, with the prefixes of their names, for loading them.
+
+    One that was given an adapter in place, as by `add_adapter`, is peft's.
+    """
+    outer: tuple[str, ...] = ()
+    for name, module in model.named_modules():
+        found = ("peft", "PeftModel") if "peft_config" in vars(module) else _base_of(type(module))
+        if found and not name.startswith(outer):
+            outer += (name and f"{name}.",)
+            yield outer[-1], _framework(*found, module)
+
+
+@lru_cache(maxsize=256)
+def _base_of(kind: type) -> tuple[str, str] | None:
+    bases = ((base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__)
+    return next(filter(FRAMEWORKS.__contains__, bases), None)
+
+
+def _framework(package: str, base: str, module: nn.Module) -> Any:
+    return getattr(importlib.import_module(f"{__name__}.{package}"), FRAMEWORKS[package, base])(
+        module
+    )

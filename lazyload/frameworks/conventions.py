@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Iterator
+from typing import Any, Iterator
 
 import torch
 from torch import nn
@@ -24,6 +24,11 @@ def declared_ties(module: nn.Module) -> Iterator[tuple[str, str]]:
 def is_initialized(tensor: torch.Tensor) -> bool:
     """transformers marks what it has loaded or initialized."""
     return bool(getattr(tensor, "_is_hf_initialized", False))
+
+
+def mark_initialized(tensor: Any) -> None:
+    """transformers' initialization passes over it."""
+    tensor._is_hf_initialized = True
 
 
 def is_offloaded(module: nn.Module) -> bool:

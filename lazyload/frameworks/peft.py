@@ -1,9 +1,194 @@
-"""What peft knows of a PeftModel."""
+"""What peft knows of a PeftModel, or of another model that holds its layers."""
 
 from __future__ import annotations
 
-from lazyload.frameworks.base import Framework
+import re
+from functools import cached_property, partial
+from typing import Any, Callable, Iterator, Mapping
+
+import peft
+from peft.tuners.lora import LoraLayer
+from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
+from torch import nn
+
+from lazyload.core.expression import Expression
+from lazyload.errors import CheckpointError
+from lazyload.frameworks import conventions, framework_of, initial
+from lazyload.frameworks.base import Framework, Mapped, Origin, Tensors, renamed
+from lazyload.frameworks.conversions import convert_lazily
+from lazyload.frameworks.initial import Blanks, Values
+from lazyload.frameworks.private_api import PrivateApi
+from lazyload.frameworks.wrappers import plain_names, stand_in
+
+_NAMES = {"peft.tuners.lora:LoraLayer.reset_lora_parameters": ("adapter_name", "init_lora_weights")}
+_WRAPPERS = (peft.PeftModel, BaseTuner, BaseTunerLayer, AuxiliaryTrainingWrapper)
+_CHILDREN = ("base_model", "model", "base_layer", "token_adapter", "original_module")
+_COPY = re.compile(r"\.modules_to_save\.[^.]+(?=\.)")
+_DERIVED = re.compile(r"\.(lora_magnitude_vector|trainable_tokens_delta)\.")
+# The ways to initialise LoRA that neither read nor change the base's weights.
+_INDEPENDENT = (True, False, "gaussian", "eva", "orthogonal", "nora")
+# A difference in these changes the model's results, but none of its names or shapes.
+_SCALING = ("lora_alpha", "alpha_pattern", "use_rslora")
 
 
 class Peft(Framework):
     name = "peft"
+    apis = (PrivateApi("0.17", "1", "0.22", _NAMES),)
+
+    def check(self) -> None:
+        super().check()
+        if type(self._base) is not Framework:
+            self._base.check()
+
+    def map_saved(self, saved: Mapping[str, Expression], origin: Origin) -> Mapped:
+        """The base and the adapter come in a call each. A whole state dict is taken as it is."""
+        added = self.state.keys() - self._base_names.keys()
+        if added & saved.keys():
+            return Mapped(dict(saved))
+        marks = {name for _, layer in self._layers() for name in layer.adapter_layer_names}
+        if any(marks.intersection(n.split(".")) or n == "prompt_embeddings" for n in saved):
+            return self._map_adapter(saved, origin)
+        return self._map_base(renamed(saved, self._base_names), origin, added)
+
+    def initial_values(self, blanks: Blanks, stored: Callable[[str], Any], seed: int) -> Values:
+        left = dict(blanks)
+        for prefix, layer in self._layers():
+            names = [n for n in left if n.startswith(f"{prefix}.lora_")]
+            if names and isinstance(layer, LoraLayer):
+                own = {name[len(prefix) + 1 :]: left.pop(name) for name in names}
+                reset = partial(self._reset_lora, layer, own, lambda: stored(self._weight(layer)))  # noqa: B023
+                for name, values in initial.made_by(reset, layer, own, seed, prefix).items():
+                    yield f"{prefix}.{name}", values
+        # A copy of a module gets the values of its original, and a tie has them under one name.
+        base, wanted = self._base.model, {}
+        known = {*self._base.state, *dict(base.named_buffers(remove_duplicate=False))}
+        for name in left:
+            if (source := self._plain(_COPY.sub("", name))) in known:
+                wanted[name] = self._ties.get(source, [source])[0]
+        if type(self._base) is not Framework:
+            own = {source: left[name] for name, source in wanted.items()}
+            for source, values in self._base.initial_values(own, stored, seed):
+                yield from ((name, values) for name in wanted if wanted[name] == source)
+
+    @cached_property
+    def _base(self) -> Framework:
+        model = stand_in(self.model, _in_peft_wrapper)
+        return framework_of(model) or Framework(model)
+
+    @cached_property
+    def _plain(self) -> Callable[[str], str]:
+        return plain_names(self.model, _in_peft_wrapper)
+
+    @cached_property
+    def _base_names(self) -> dict[str, str]:
+        """For the names of the base's tensors in this model, those that the base gives them."""
+        return {name: own for name in self.state if (own := self._plain(name)) in self._base.state}
+
+    @cached_property
+    def _ties(self) -> dict[str, list[str]]:
+        """For each of the base's names, all those of its tensor."""
+        state, groups = self._base.state, {}
+        firsts = {target: source for source, target in conventions.declared_ties(self._base.model)}
+        for name in state:
+            group = groups.setdefault(id(state.get(firsts.get(name, name), state[name])), [])
+            group.append(name)
+        return {name: group for group in groups.values() for name in group}
+
+    def _layers(self) -> Iterator[tuple[str, Any]]:
+        return ((n, m) for n, m in self.model.named_modules() if isinstance(m, BaseTunerLayer))
+
+    def _weight(self, layer: Any) -> str:
+        return next(n for n, t in self.state.items() if t is layer.get_base_layer().weight)
+
+    def _map_base(self, saved: Mapping[str, Expression], origin: Origin, added: set[str]) -> Mapped:
+        self._check_independent(origin)
+        base = self._base.map_saved(saved, origin)
+        sources = dict(self._base_names)
+        for name in added:
+            tie = self._ties.get(self._plain(_COPY.sub("", name)), ())
+            if found := [own for own in (self._plain(_COPY.sub("", name)), *tie) if own in tie]:
+                sources[name] = next((own for own in found if own in base.tensors), found[0])
+        tensors = {n: t for n, t in base.tensors.items() if n not in self._base.state}
+        tensors.update({n: base.tensors[own] for n, own in sources.items() if own in base.tensors})
+        excused, new, growing = (
+            {name for name, own in sources.items() if own in names}
+            for names in (set(base.excused), set(base.new), set(base.growing))
+        )
+        adapter = added - sources.keys()
+        derived = list(filter(_DERIVED.search, adapter))
+        excused, new = excused | adapter, new | adapter
+        return Mapped(tensors, excused, new, growing, base.head, "base", derived)
+
+    def _check_independent(self, origin: Origin) -> None:
+        for config in self.model.peft_config.values():
+            how = getattr(config, "init_lora_weights", True)
+            if (how.lower() if isinstance(how, str) else how) not in _INDEPENDENT:
+                raise CheckpointError(
+                    f"{origin.name} holds a base model, and init_lora_weights={how!r} has worked "
+                    "on the weights that it would replace. The model is unchanged. Load the base "
+                    "before the adapter is added."
+                )
+
+    def _map_adapter(self, saved: Mapping[str, Expression], origin: Origin) -> Mapped:
+        adapters = [name for _, layer in self._layers() for name in layer.active_adapters]
+        adapter = adapters[0] if adapters else self.model.active_adapter
+        config, settings = self.model.peft_config[adapter], origin.settings("adapter_config.json")
+        for key in _SCALING:
+            if key in settings and (settings[key] or 0) != (getattr(config, key, None) or 0):
+                raise CheckpointError(
+                    f"{origin.name} was trained with {key}={settings[key]!r}, but the model's "
+                    f"adapter has {getattr(config, key, None)!r}. The model is unchanged. Build it "
+                    "from PeftConfig.from_pretrained of that folder."
+                )
+        try:
+            tensors: Tensors = convert_lazily(partial(self._loaded_by_peft, adapter), saved, origin)
+        except KeyError as error:
+            raise CheckpointError(
+                f"{origin.name} lacks {error}, which the model's adapter has. The model is "
+                "unchanged. Build it from PeftConfig.from_pretrained of that folder."
+            ) from None
+        excused = [n for n in self.state if n in self._base_names or f".{adapter}." not in f".{n}."]
+        return Mapped(tensors, excused, part="adapter")
+
+    def _loaded_by_peft(self, adapter: str, saved: dict[str, Any]) -> dict[str, Any]:
+        """What peft would hand to `load_state_dict`, of the model or of a part."""
+        found: dict[str, Any] = {}
+
+        def take(prefix: str, state: Mapping[str, Any], *_: Any, **__: Any) -> None:
+            for key, tensor in state.items():
+                for earlier in [n for n, t in found.items() if t is tensor and n not in self.state]:
+                    del found[earlier]
+                found[f"{prefix}.{key}".lstrip(".")] = tensor
+
+        for prefix, module in self.model.named_modules():
+            vars(module)["load_state_dict"] = partial(take, prefix)
+        peft.set_peft_model_state_dict(self.model, saved, adapter)
+        return found
+
+    def _reset_lora(self, layer: Any, blanks: Blanks, read_weight: Callable[[], Any]) -> None:
+        for adapter in {name.split(".")[1] for name in blanks}:
+            config = self.model.peft_config[adapter]
+            how = config.init_lora_weights
+            for table in (layer.lora_A, layer.lora_B):
+                if adapter in table:
+                    table[adapter].reset_parameters()
+            for table in (layer.lora_embedding_A, layer.lora_embedding_B):
+                if adapter in table:
+                    table[adapter].normal_()
+            if how in ("orthogonal", "nora"):
+                getattr(layer, f"{how}_init")(adapter)
+            else:
+                layer.reset_lora_parameters(adapter, how == "eva" or how)
+            if adapter in layer.lora_magnitude_vector:  # DoRA's starts as the norm of the weight
+                base = layer.get_base_layer()
+                blank, base.weight = base.weight, nn.Parameter(read_weight(), False)
+                layer.lora_variant[adapter].init(layer, adapter_name=adapter, config=config)
+                base.weight = blank
+
+
+def _in_peft_wrapper(module: object) -> tuple[str, nn.Module] | None:
+    if not isinstance(module, _WRAPPERS):
+        return None
+    children = dict(module.named_children())  # type: ignore[attr-defined]
+    return next(((name, children[name]) for name in _CHILDREN if name in children), None)

@@ -11,6 +11,7 @@ from lazyload.errors import CheckpointError
 from lazyload.formats.tree.flatten import Flattener
 from lazyload.planning.specs import TensorSpecs
 from lazyload.runtime.rebuild import rebuild
+from lazyload.runtime.torch_private import CHECKPOINT_WRAPPER
 
 EXTRA_STATE = "_extra_state"
 
@@ -32,7 +33,7 @@ def find_extra_states(
 ) -> tuple[list[ExtraState], list[str]]:
     """Those that can be restored, and the names of the others."""
     modules = {
-        f"{prefix}.{EXTRA_STATE}".lstrip("."): module
+        f"{prefix}.{EXTRA_STATE}".replace(CHECKPOINT_WRAPPER, "").lstrip("."): module
         for prefix, module in model.named_modules()
         if type(module).set_extra_state is not nn.Module.set_extra_state
     }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Callable
 
 import torch
 
@@ -11,9 +11,11 @@ from lazyload.core.text import log
 from lazyload.engine.engine import ReadOptions
 from lazyload.engine.executor import Executor
 from lazyload.engine.progress import Progress
+from lazyload.model.made import fill_computed, initialize
 from lazyload.model.match import Match
-from lazyload.model.placement import Examples, Placement, Wanted, parts_of
-from lazyload.model.report import LoadReport, log_leftovers, mismatch, rename_advice
+from lazyload.model.names import remember_adapter
+from lazyload.model.placement import Examples, Placement, Wanted, parts_of, stored_box
+from lazyload.model.report import LoadReport, log_leftovers, mismatch
 from lazyload.model.tensors import ModelTensor, is_unwritten
 from lazyload.model.wiring import warn_of_padded_ties
 from lazyload.runtime import devices, memory, places
@@ -24,12 +26,18 @@ from lazyload.runtime.sink import TensorSink
 
 
 def fill_model(
-    match: Match, wanted: Wanted, versions: dict[str, Any], reading: ReadOptions, progress: Progress
+    match: Match,
+    wanted: Wanted,
+    versions: dict[str, Any],
+    reading: ReadOptions,
+    progress: Progress,
+    get_seed: Callable[[], int],
 ) -> LoadReport:
     """`versions` are the modules' versions that the checkpoint records."""
-    report, unset = match.report, _unset_buffers(match)
+    report, unset = match.report, _unset(match)
     with collector_paused():
         on_host = _run_requests(match, wanted, reading, progress)
+    fill_computed(match, wanted)
     for entry, spec in match.long_tables.items():
         _take_repeated(entry, on_host[spec.name], wanted.placements[entry])
     blank = _place_others(match, wanted)
@@ -46,14 +54,19 @@ def fill_model(
         _connect(match, wanted)
         unset = [entry for entry in unset if entry in unwritten]
         if match.strict and any(report):
-            raise mismatch(match.source, report, [], match.has_any(report), is_unchanged=False)
+            raise mismatch(match.source, report, [], match.advise(), is_unchanged=False)
     else:
         for extra in match.extra_states:
             extra.module.set_extra_state(extra.value(on_host))
+    written = {e for e in match.hooked if not (e.tensor.is_meta or e in unset)}
+    blank = [entry for entry in match.blank if entry not in written]
+    made = initialize(match, wanted, blank, get_seed)
+    unset = [entry for entry in unset if entry not in made]
+    remember_adapter([match.named[name] for name in match.translation.of_adapter])
     for module in {holder.module: None for entry in wanted.replaced for holder in entry.holders}:
         if isinstance(module, torch.nn.RNNBase):
             module.flatten_parameters()  # or cuDNN would copy the weights at each call
-    _warn(match, wanted, report, unset)
+    _warn(match, wanted, report, unset, set(made))
     return report
 
 
@@ -61,20 +74,22 @@ def _run_requests(
     match: Match, wanted: Wanted, reading: ReadOptions, progress: Progress
 ) -> dict[str, torch.Tensor]:
     """Fills all that no hook can change, in one run. Returns the tensors of `wanted.on_host`."""
-    entries = [entry for entry in match.loaded if entry not in match.hooked]
+    entries = match.read
     memory.mark_written(tensor for entry in entries for tensor in (entry.tensor, *entry.twins))
     targets: list[torch.Tensor] = []
     examples: Examples = {}
     arriving = {}  # they stay as they are if the read fails
-    for entry in entries:
+    for entry, spec in entries.items():
         tensor = entry.tensor
         if entry in wanted.replaced:
             placement = wanted.placements[entry]
             arriving[entry] = tensor = placement.allocate(tensor, examples)
+            if entry in match.grown and not entry.tensor.is_meta:  # its last rows stay
+                memory.copy_bits(local_tensor(entry.tensor).detach(), local_tensor(tensor))
             if entry.tensor.device == placement.device:  # frees the old one now: both may not fit
                 entry.put(arriving.pop(entry))
                 tensor = entry.tensor
-        targets += [part for _, part in parts_of(tensor)]
+        targets += [part for _, part in parts_of(tensor, within=stored_box(entry, spec))]
     on_host = places.allocate(list(wanted.on_host.values()), devices.CPU)
     with Executor(wanted.requests, reading, progress, calculate) as executor:
         executor.run(wanted.requests, TensorSink(targets + on_host))
@@ -113,15 +128,14 @@ def _connect(match: Match, wanted: Wanted) -> None:
             entry.connect()
 
 
-def _unset_buffers(match: Match) -> list[ModelTensor]:
+def _unset(match: Match) -> list[ModelTensor]:
     if not match.is_emptied:
         return []
-    filled = {*match.long_tables, *(match.loaded.keys() - match.hooked)}
+    filled = {*match.long_tables, *(match.loaded.keys() - match.hooked - match.grown)}
     return [
         entry
         for entry in match.tensors
-        if not (entry in filled or entry.fault or isinstance(entry.tensor, torch.nn.Parameter))
-        and is_unwritten(entry.tensor)
+        if not (entry in filled or entry.fault) and is_unwritten(entry.tensor)
     ]
 
 
@@ -134,12 +148,21 @@ def _take_repeated(entry: ModelTensor, table: torch.Tensor, placement: Placement
         log.warning("%r has another size in the checkpoint, and is not loaded.", entry.name)
 
 
-def _warn(match: Match, wanted: Wanted, report: LoadReport, unset: list[ModelTensor]) -> None:
+def _warn(
+    match: Match,
+    wanted: Wanted,
+    report: LoadReport,
+    unset: list[ModelTensor],
+    made: set[ModelTensor],
+) -> None:
     if report.missing_keys and not match.has_any(report):
-        log.warning("Nothing was loaded, since no name matches. %s", rename_advice(report))
+        log.warning("Nothing was loaded, since no name matches. %s", match.advise())
     warn_of_padded_ties(match.tensors)
     stale = [entry for entry, alias in wanted.aliases.items() if not alias]
     on_meta = [entry for entry in match.tensors if entry.tensor.is_meta and entry.is_held]
+    if on_meta and match.names.obstacle:
+        log.warning("%s", match.names.obstacle)
+    named, translation = match.named, match.translation
     log_leftovers(
         report,
         unrestored=match.unrestored,
@@ -147,4 +170,9 @@ def _warn(match: Match, wanted: Wanted, report: LoadReport, unset: list[ModelTen
         on_meta=[entry.name for entry in on_meta],
         stale=[entry.name for entry in stale if not entry.tensor.is_meta],
         unset=[entry.name for entry in unset if not entry.tensor.is_meta],
+        initialized=[n for n in report.missing_keys if named.get(n.partition("[")[0]) in made],
+        head=translation.head,
+        derived=[
+            name for name in sorted(translation.derived) if named[name] not in {*made, *on_meta}
+        ],
     )

@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Callable, Mapping
+from functools import cached_property, partial
+from typing import Any, Callable, Collection, Mapping
 
 import torch
 
+from lazyload.frameworks.base import Computed, Origin
+from lazyload.model.advice import advise
 from lazyload.model.extra_state import ExtraState, find_extra_states
 from lazyload.model.hooks import Hooks, find_hooks
-from lazyload.model.report import LoadReport, mismatch
-from lazyload.model.tensors import HOOKS_MAY_MEND, ModelTensor, ModelTensors, looks_emptied
+from lazyload.model.names import Names, Translation
+from lazyload.model.report import MAY_BE_MISSING, ROTARY_TABLES, LoadReport, mismatch, tolerate
+from lazyload.model.tensors import (
+    HOOKS_MAY_MEND,
+    ModelTensor,
+    ModelTensors,
+    is_unwritten,
+    looks_emptied,
+)
 from lazyload.model.ties import SameValues, restore_declared, untie_different
 from lazyload.planning.specs import TensorSpec, TensorSpecs
 from lazyload.runtime.cast import cast_refusal
-
-# Models compute these tables themselves, and checkpoints carry them in any form or not at all.
-ROTARY_TABLES = ("rotary_emb.inv_freq", "rope.freqs")
-# Files from before BatchNorm had this counter lack it, and torch accepts them.
-MAY_BE_MISSING = (*ROTARY_TABLES, "num_batches_tracked")
+from lazyload.runtime.dtensor import local_tensor
+from lazyload.runtime.memory import is_wrapper
 
 
 @dataclass(frozen=True)
 class Match:
-    source: str
+    origin: Origin
     model: torch.nn.Module
     hooks: Hooks
     specs: TensorSpecs
@@ -40,6 +47,22 @@ class Match:
     untied: list[str]
     is_emptied: bool  # what is not loaded may have no values
     report: LoadReport
+    names: Names
+    translation: Translation
+    computed: dict[ModelTensor, Computed]  # those of `loaded` whose specs have only a shape
+    grown: set[ModelTensor]  # those of `loaded` of which the checkpoint has the first rows
+    blank: list[ModelTensor]  # what the checkpoint lacks of these is to be initialised
+    advise: Callable[[], str]  # on names that don't match
+
+    @property
+    def source(self) -> str:
+        return self.origin.name
+
+    @cached_property
+    def read(self) -> dict[ModelTensor, TensorSpec]:
+        """Those of `loaded` that the engine fills before any other code runs."""
+        others = {*self.hooked, *self.computed}
+        return {e: s for e, s in self.loaded.items() if e not in others} if others else self.loaded
 
     def has_any(self, report: LoadReport) -> bool:
         """Whether the checkpoint has any of the model's names."""
@@ -48,37 +71,46 @@ class Match:
 
 
 def match_model(
-    source: str,
+    origin: Origin,
     model: torch.nn.Module,
     found: ModelTensors,
-    specs: TensorSpecs,
+    stored: TensorSpecs,
     saved_states: Callable[[], Mapping[str, Any]],
     strict: bool,
     same_values: SameValues,
 ) -> Match:
     """Changes nothing in the model."""
     hooks, is_emptied = find_hooks(model), looks_emptied(model)
+    names = Names(model, hooks.rewriting)
+    translation = names.translate(found.named, stored, origin)
+    specs = translation.specs
     found, untied = untie_different(model, found, specs, same_values)
     (named, tensors), left_untied = restore_declared(model, found, specs, same_values, is_emptied)
     common = {name: entry for name, entry in named.items() if name in specs}
     loaded: dict[ModelTensor, TensorSpec] = {}
     long_tables, faults = {}, []
+    growing = {name for name in translation.growing if not name.startswith(hooks.prefixes)}
     for name, entry in common.items():
         spec = specs[name]
         if not entry.fault and name.endswith(ROTARY_TABLES) and spec.shape != entry.tensor.shape:
             if _may_repeat(spec, entry.tensor):
                 long_tables[entry] = spec
-        elif not (fault := entry.fault or _misfit(spec, entry.tensor)):
+        elif not (fault := entry.fault or _misfit(spec, entry.tensor, name in growing)):
             loaded.setdefault(entry, spec)
         elif not (
             name.startswith(hooks.prefixes) and (not entry.fault or entry.fault in HOOKS_MAY_MEND)
         ):
             faults.append(f"{name}: {fault}")
 
-    extra_states, unrestored = find_extra_states(model, specs, saved_states)
+    def own_states() -> dict[str, Any]:
+        return {translation.own_name(name): value for name, value in saved_states().items()}
+
+    extra_states, unrestored = find_extra_states(model, specs, own_states)
     extra_specs = {name: specs[name] for extra in extra_states for name in extra.tensor_names}
     matched, exempt = set(common.values()), (*hooks.prefixes, *unrestored)
-    missing = [name for name, entry in named.items() if entry not in matched]
+    grown = {name: e for name, e in common.items() if name in growing and e in loaded}
+    missing = [n for n, e in named.items() if e not in matched and n not in translation.excused]
+    missing += [added_rows(name, specs[name], entry.tensor) for name, entry in grown.items()]
     unexpected = [name for name in specs if name not in named and name not in extra_specs]
     report = tolerate(
         LoadReport(
@@ -90,10 +122,16 @@ def match_model(
         for name, entry in (named.items() if hooks.prefixes else ())
         if name.startswith(hooks.rewriting if entry in loaded else hooks.prefixes)
     }
+    advice = partial(advise, names, named, stored, origin)
     if faults or (strict and any(report)):
-        raise mismatch(source, report, faults, bool(common))
+        step = _advise_on_faults(common, specs) if faults else advice()
+        raise mismatch(origin.name, report, faults, f"{names.obstacle} {step}".lstrip())
+    filled = {*matched, *long_tables}
+    blank = _blank(names, named, tensors, filled, translation.new, is_emptied)
+    blank += {entry: None for entry in grown.values() if entry.tensor.is_meta}
+    computed = {named[n]: own for n, own in translation.computed.items() if named.get(n) in loaded}
     return Match(
-        source,
+        origin,
         model,
         hooks,
         specs,
@@ -110,14 +148,54 @@ def match_model(
         untied + left_untied,
         is_emptied,
         report,
+        names,
+        translation,
+        computed,
+        set(grown.values()),
+        blank,
+        advice,
     )
 
 
-def tolerate(report: LoadReport) -> LoadReport:
-    return LoadReport(
-        [name for name in report.missing_keys if not name.endswith(MAY_BE_MISSING)],
-        [name for name in report.unexpected_keys if not name.endswith(ROTARY_TABLES)],
-    )
+def _advise_on_faults(common: dict[str, ModelTensor], specs: TensorSpecs) -> str:
+    misfits = [n for n, e in common.items() if not e.fault and specs[n].shape != e.tensor.shape]
+    advice = "Check that world_size and quantize are those that the model was built for."
+    if len({name.rpartition(".")[0] for name in misfits}) == 1 and len(misfits) < len(common):
+        advice += " If that is a new head, leave the old one out with exclude."
+    return advice
+
+
+def _blank(
+    names: Names,
+    named: dict[str, ModelTensor],
+    tensors: list[ModelTensor],
+    filled: Collection[ModelTensor],
+    new: set[str],
+    is_emptied: bool,
+) -> list[ModelTensor]:
+    """Those without values, which the model's framework is to initialise.
+
+    A parameter must be on meta, since a deep copy of a trained model looks emptied too.
+    """
+    saved = set(named.values())
+    allowed = {e for name, e in named.items() if name in new or name.endswith(MAY_BE_MISSING)}
+    blank = [
+        entry
+        for entry in tensors
+        if not (entry.fault or entry in filled)
+        and (entry in allowed or entry not in saved)
+        and (entry.tensor.is_meta or (is_emptied and is_unwritten(entry.tensor)))
+        and (entry.tensor.is_meta or not isinstance(entry.tensor, torch.nn.Parameter))
+        and not is_wrapper(local_tensor(entry.tensor))
+    ]
+    prefixes = tuple(prefix for prefix, _ in names.frameworks) if blank else ()
+    return [entry for entry in blank if names.plain(entry.name).startswith(prefixes)]
+
+
+def added_rows(name: str, spec: TensorSpec, tensor: torch.Tensor) -> str:
+    """As it is reported, such as `embed.weight[32000:]`."""
+    axis = next(n for n, length in enumerate(spec.shape) if length != tensor.shape[n])
+    return f"{name}[{':, ' * axis}{spec.shape[axis]}:]"
 
 
 def _may_repeat(spec: TensorSpec, table: torch.Tensor) -> bool:
@@ -126,9 +204,9 @@ def _may_repeat(spec: TensorSpec, table: torch.Tensor) -> bool:
     return 0 < len(table) < spec.shape[0] and spec.shape[0] % len(table) == 0
 
 
-def _misfit(spec: TensorSpec, tensor: torch.Tensor) -> str:
+def _misfit(spec: TensorSpec, tensor: torch.Tensor, may_grow: bool) -> str:
     faults = []
-    if spec.shape != tensor.shape:
+    if spec.shape != tensor.shape and not may_grow:
         faults.append(
             f"shape {list(spec.shape)} in the checkpoint, {list(tensor.shape)} in the model"
         )

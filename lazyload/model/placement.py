@@ -11,8 +11,9 @@ import torch
 from lazyload.core.dtypes import DType
 from lazyload.core.expression import Quantized, cast
 from lazyload.core.extension import native
+from lazyload.core.manifest import Shape
 from lazyload.core.slicing import crop
-from lazyload.core.strides import Box
+from lazyload.core.strides import Box, box_at
 from lazyload.errors import UsageError
 from lazyload.model.aliases import Alias, find_aliases
 from lazyload.model.match import Match
@@ -67,10 +68,11 @@ def model_requests(match: Match, device: torch.device | None, dtype: DType | Non
     default_device = lru_cache(maxsize=None)(devices.resolve_device)
     placements: dict[ModelTensor, Placement] = {}
     shapeless: dict[ModelTensor, Placement] = {}
+    blank = set(match.blank)
     for entry in match.tensors:
         old, spec = entry.tensor, match.loaded.get(entry)
         is_meta = old.device == META
-        may_load = spec or entry in match.long_tables or entry in match.hooked
+        may_load = spec or entry in match.long_tables or entry in match.hooked or entry in blank
         if (may_load or not is_meta) and entry.fault in ("", SHAPELESS):
             where = device or (default_device(_home(entry)) if is_meta else old.device)
             chosen = shapeless if entry.fault else placements
@@ -91,32 +93,51 @@ def model_requests(match: Match, device: torch.device | None, dtype: DType | Non
         for name, spec in match.unmatched_specs.items()
     ]
     for entry, spec in match.loaded.items():
-        group = expected if entry in match.hooked else requests
-        group += requests_for(entry, spec, placements[entry], entry not in replaced)
+        if entry not in match.computed:
+            group = expected if entry in match.hooked else requests
+            group += requests_for(entry, spec, placements[entry], entry not in replaced)
     on_host = {**match.extra_specs, **{spec.name: spec for spec in match.long_tables.values()}}
     requests += places.request_new(list(on_host.values()), devices.CPU)
     other_needs = [
         (str(placement.device), _growth_bytes(entry, placement))
         for entry, placement in placements.items()
-        if entry in converted and entry not in match.loaded
+        if entry in converted and (entry not in match.loaded or entry in match.computed)
     ]
     plan = plan_reads(requests + expected, other_needs)
     return Wanted(placements, replaced, shapeless, aliases, requests, on_host, plan)
 
 
 def parts_of(
-    tensor: torch.Tensor, local: torch.Tensor | None = None
+    tensor: torch.Tensor, local: torch.Tensor | None = None, within: Box | None = None
 ) -> list[tuple[Box | None, torch.Tensor]]:
     """What to write to, each with the box of the whole tensor that it takes; None for all of it.
 
-    `local` stands in for the tensor's own memory.
+    `local` stands in for the tensor's own memory. `within` is the box that is to be written.
     """
+    if within is not None:
+        parts = (_clipped(*part, tensor.shape, within) for part in parts_of(tensor, local))
+        return [(box, part) for box, part in parts if part.numel()]
     local = local_tensor(tensor) if local is None else local
     local = local if memory.is_wrapper(local) or local.is_meta else local.data
     if not is_dtensor(tensor):
         return [(None, local)]
     boxes = local_boxes(tensor)
     return [(box, local if len(boxes) == 1 else local[place]) for box, place in boxes]
+
+
+def stored_box(entry: ModelTensor, spec: TensorSpec) -> Box | None:
+    """None, unless the model's vocabulary is larger than the checkpoint's."""
+    return None if spec.shape == entry.tensor.shape else box_at((0,) * len(spec.shape), spec.shape)
+
+
+def _clipped(
+    box: Box | None, part: torch.Tensor, shape: Shape, within: Box
+) -> tuple[Box, torch.Tensor]:
+    box = box or box_at((0,) * len(shape), shape)
+    starts = [max(own.start, cut.start) for own, cut in zip(box, within)]
+    lengths = [max(min(o.stop, c.stop) - at, 0) for o, c, at in zip(box, within, starts)]
+    inside = box_at(tuple(at - own.start for at, own in zip(starts, box)), tuple(lengths))
+    return box_at(tuple(starts), tuple(lengths)), part[inside]
 
 
 def requests_for(
@@ -129,7 +150,8 @@ def requests_for(
     held_bytes = old.numel() * old.element_size() if is_kept else _held_bytes(entry, placement)
     if held_bytes and placement.device == devices.CPU and not memory.is_wrapper(old):
         held_bytes = native.resident_bytes(old.data_ptr(), held_bytes)  # not the untouched pages
-    parts = parts_of(entry.tensor, old if is_kept or old.is_contiguous() else _dense_like(old))
+    local = old if is_kept or old.is_contiguous() else _dense_like(old)
+    parts = parts_of(entry.tensor, local, stored_box(entry, spec))
     for box, part in parts:
         if is_kept or memory.is_wrapper(part):
             place = places.place_of(part, held_bytes // len(parts))

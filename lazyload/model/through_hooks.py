@@ -16,8 +16,8 @@ from lazyload.engine.progress import Progress
 from lazyload.errors import CheckpointError
 from lazyload.lazy.state_dict import LazyStateDict, materialize_model
 from lazyload.model.copies import BatchingReader, Copies
-from lazyload.model.match import ROTARY_TABLES, Match, tolerate
-from lazyload.model.report import LoadReport
+from lazyload.model.match import Match
+from lazyload.model.report import ROTARY_TABLES, LoadReport, tolerate
 from lazyload.model.tensors import ModelTensor
 from lazyload.runtime import torch_private
 
@@ -55,7 +55,9 @@ def run_hooks(
             raise reader.failure
         if lazies.is_used_elsewhere():
             materialize_model(model)
-    report = LoadReport([name for name in missing if name not in match.unrestored], unexpected)
+    excused = {*match.unrestored, *match.translation.excused}
+    added = [name for name in match.report.missing_keys if name.endswith(":]")]
+    report = LoadReport([name for name in missing if name not in excused] + added, unexpected)
     return tolerate(report), {entry for entry in watched if not copies.is_written(entry)}
 
 
@@ -75,7 +77,11 @@ def _state_for(match: Match, lazies: LazyStateDict) -> dict[str, Any]:
         if not (name in match.extra_specs or name.startswith(unrestored))
     )
     for name, entry in match.named.items():
-        if entry in match.loaded and name not in state:  # one name of a tie is enough
+        if entry in match.computed and entry in match.hooked:
+            state[name] = match.computed[entry].make()
+        elif entry in match.grown:  # it is filled already, and torch would refuse its shape
+            state[name] = entry.tensor.detach()
+        elif entry in match.loaded and name not in state:  # one name of a tie is enough
             state[name] = lazies[match.loaded[entry].name]
         elif name.endswith(ROTARY_TABLES) and name in state and entry not in match.loaded:
             del state[name]

@@ -16,11 +16,12 @@ from lazyload.engine.executor import Executor
 from lazyload.engine.progress import Progress
 from lazyload.errors import CheckpointError
 from lazyload.formats.tree import ABSENT, as_mapping, key_text, lookup
-from lazyload.formats.tree.flatten import KeyPath
+from lazyload.formats.tree.flatten import Flattener, KeyPath
 from lazyload.model.fill import fill_model
 from lazyload.model.match import Match
+from lazyload.model.names import without_wrappers
 from lazyload.model.placement import Wanted, parts_of
-from lazyload.model.report import WRAPPERS, LoadReport, list_faults
+from lazyload.model.report import LoadReport, list_faults
 from lazyload.planning.requests import Plan, Request, plan_reads
 from lazyload.resume.optimizer import Parameters, restore_optimizer
 from lazyload.resume.slots import Restore, Slot, map_slots, slots_in
@@ -95,17 +96,19 @@ def plan_state(leaves: Sequence[Leaf], saved: Saved, strict: bool) -> StatePlan:
     )
     faults = [fault for each in restores for fault in each.faults]
     if faults or (strict and any(report)):
-        raise _mismatch(saved, report, faults)
+        raise _mismatch(saved, report, faults, leaves)
     slots = slots_in([each.value for each in restores])
     requests = [request for slot in slots for request in slot.requests()]
     return StatePlan(modules, restores, slots, requests, report)
 
 
-def restore_state(state: StatePlan, reading: ReadOptions, progress: Progress) -> LoadReport:
+def restore_state(
+    state: StatePlan, reading: ReadOptions, progress: Progress, get_seed: Callable[[], int]
+) -> LoadReport:
     """Modules come first, since an optimizer casts its state to its parameters as they are then."""
     missing, unexpected = [], []
     for prefix, fill in state.modules:
-        report = fill_model(*fill, reading, progress)
+        report = fill_model(*fill, reading, progress, get_seed)
         missing += [prefix + name for name in report.missing_keys]
         unexpected += [prefix + name for name in report.unexpected_keys]
     for restore in state.restores:
@@ -143,16 +146,17 @@ def _describe_parameters(fills: list[ModuleFill], rename: Callable[[str], str]) 
     placements: dict[torch.Tensor, tuple[torch.device, torch.dtype]] = {}
     for match, wanted, _ in fills:
         for name, entry in match.named.items():
-            bare = name
-            for wrapper in WRAPPERS:
-                bare = bare.replace(wrapper, "")
+            bare = without_wrappers(name)
             names[entry.tensor] += (name, bare, bare[7:] if bare.startswith("module.") else bare)
+            names[entry.tensor].append(match.names.plain(name))
         chosen = {**wanted.placements, **wanted.shapeless}
         placements.update((entry.tensor, placement) for entry, placement in chosen.items())
-    return Parameters(names, placements, rename)
+    return Parameters(names, placements, lambda name: without_wrappers(rename(name)))
 
 
-def _mismatch(saved: Saved, report: LoadReport, faults: list[str]) -> CheckpointError:
+def _mismatch(
+    saved: Saved, report: LoadReport, faults: list[str], leaves: Sequence[Leaf]
+) -> CheckpointError:
     missing, unexpected = report
     lines = [f"{saved.name} does not match the state, which is unchanged."]
     if missing:
@@ -163,6 +167,17 @@ def _mismatch(saved: Saved, report: LoadReport, faults: list[str]) -> Checkpoint
     if faults:
         lines += ["Mismatched:", *list_faults(faults)]
         lines.append("Build the optimizer as it was built when it was saved, or leave it out.")
+    elif (missing and unexpected) or _may_be_elsewhere(saved, missing, leaves):
+        lines.append("They may be saved under other names. Use the checkpoint's, or pass key.")
     else:
         lines.append("Pass strict=False to load what both have.")
     return CheckpointError("\n".join(lines))
+
+
+def _may_be_elsewhere(saved: Saved, missing: list[str], leaves: Sequence[Leaf]) -> bool:
+    """Whether more than a plain value is missing, while the state leaves saved tensors untaken."""
+    if all(leaf.kind is Kind.VALUE for leaf in leaves if leaf.name in missing):
+        return False
+    walk = Flattener(saved.name)
+    taken = [lookup(saved.tree, leaf.path) for leaf in leaves]
+    return walk.branch(saved.tree).count > walk.branch(taken).count

@@ -94,6 +94,7 @@ def _attribute(owner: str, name: str) -> Callable[[Any], Any]:
 
 
 own_buffers = _attribute("Module", "_buffers")
+own_modules = _attribute("Module", "_modules")
 own_parameters = _attribute("Module", "_parameters")
 run_kernel = _attribute("OpOverload", "_op_dk")
 schema_of = _attribute("OpOverload", "_schema")

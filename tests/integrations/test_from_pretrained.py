@@ -17,45 +17,13 @@ import lazyload
 
 transformers = pytest.importorskip("transformers")
 
-from tiny_models import IS_VERSION_4, assert_same_model, save_tiny  # noqa: E402
+from tiny_models import IS_VERSION_4, OTHERS, PUBLISHED, QUICK, assert_same_model, save_tiny  # noqa: E402
 
 AUTO = transformers.AutoModelForCausalLM
 OPTIONS = "PreTrainedModel._load_pretrained_model" if IS_VERSION_4 else "LoadStateDictConfig"
-MLA = {"num_key_value_heads": 4, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16}
-QUICK = {
-    "LlamaForCausalLM": {},
-    "BertForMaskedLM": {},
-    "T5ForConditionalGeneration": {},
-    "MixtralForCausalLM": {},
-    "LlavaForConditionalGeneration": {},
-    "Wav2Vec2ForCTC": {},
-    "MambaForCausalLM": {},
-}
-PLAIN = """
-MistralForCausalLM Qwen2ForCausalLM Qwen3ForCausalLM Gemma2ForCausalLM Phi3ForCausalLM
-GPT2LMHeadModel GPTNeoXForCausalLM BloomForCausalLM OPTForCausalLM FalconForCausalLM RobertaModel
-DebertaV2Model ViTForImageClassification Dinov2Model ResNetModel BartForConditionalGeneration
-MT5ForConditionalGeneration Qwen2MoeForCausalLM Qwen3MoeForCausalLM OlmoeForCausalLM
-GptOssForCausalLM GraniteMoeForCausalLM PhimoeForCausalLM CLIPModel
-Qwen2VLForConditionalGeneration Gemma3ForConditionalGeneration Qwen3VLMoeForConditionalGeneration
-WhisperForConditionalGeneration HubertModel FalconMambaForCausalLM JambaForCausalLM
-"""
-OTHERS = {
-    **{name: {} for name in PLAIN.split()},
-    "DeepseekV3ForCausalLM": MLA,
-    "Mamba2ForCausalLM": {"num_heads": 8, "n_groups": 2},
-}
 ON_DISK = {
     "model.layers": "disk",
     **dict.fromkeys(("lm_head", "model.embed_tokens", "model.norm", "model.rotary_emb"), "cpu"),
-}
-PUBLISHED = {
-    "google/flan-t5-small": "AutoModelForSeq2SeqLM",
-    "facebook/wav2vec2-base-960h": "AutoModelForCTC",
-    "distilbert/distilgpt2": "AutoModelForCausalLM",
-    "openai/whisper-tiny": "AutoModelForSpeechSeq2Seq",
-    "microsoft/resnet-50": "AutoModelForImageClassification",
-    "google-bert/bert-base-uncased": "AutoModel",
 }
 
 

@@ -1,0 +1,110 @@
+"""A meta build, fully_shard on three ranks and load_into, against from_pretrained."""
+
+import inspect
+import traceback
+
+import pytest
+import torch
+from ranks import run_ranks
+
+import lazyload
+
+transformers = pytest.importorskip("transformers")
+
+from tiny_models import OTHERS, PUBLISHED, QUICK, save_tiny, shrunk  # noqa: E402
+
+ARCHITECTURES = {**QUICK, **OTHERS}
+DEFAULT = ("MixtralForCausalLM", "LlavaForConditionalGeneration", "GPTNeoXForCausalLM")
+MORE_PUBLISHED = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
+LACKING = {"facebook/wav2vec2-base-960h": ["wav2vec2.masked_spec_embed"]}  # only training uses it
+
+
+def outputs(model):
+    config, main = model.config, model.main_input_name
+    ids, random = torch.arange(3, 11)[None], torch.Generator().manual_seed(0)
+    takes = inspect.signature(model.forward).parameters
+    inputs = {key: ids for key in ("input_ids", "decoder_input_ids") if key in takes}
+    if main == "pixel_values" or config.model_type == "clip":
+        inputs["pixel_values"] = torch.randn(1, 3, 224, 224, generator=random)
+    elif main == "input_values":
+        inputs[main] = torch.randn(1, 2000, generator=random)
+    elif main == "input_features":
+        inputs[main] = torch.randn(1, 80, 3000, generator=random)
+    with torch.no_grad():
+        return model.eval()(**inputs)[0]
+
+
+def sharded(cls, config):
+    from torch.distributed.fsdp import fully_shard
+
+    with torch.device("meta"):
+        model = cls._from_config(config, dtype=torch.float32)
+    scalars = {p for p in model.parameters() if not p.dim()}  # FSDP2 can't shard them
+    for layer in list(model.modules())[:0:-1]:
+        if type(layer).__name__ in (model._no_split_modules or ()) and "Layer" in str(type(layer)):
+            fully_shard(layer)
+    return fully_shard(model, ignored_params=scalars)
+
+
+def tensors_of(model):
+    named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers())
+    return {name: getattr(t, "full_tensor", t.detach)() for name, t in named}
+
+
+def compare(cls, folder, lacking):
+    expected = cls.from_pretrained(folder, dtype=torch.float32)
+    model = sharded(type(expected), transformers.AutoConfig.from_pretrained(folder))
+    assert lazyload.load_into(model, folder, strict=not lacking) == (lacking, [])
+    own, theirs = tensors_of(model), tensors_of(expected)
+    assert own.keys() == theirs.keys()
+    assert [name for name in own if not torch.equal(own[name], theirs[name])] == lacking
+    assert torch.equal(outputs(model), outputs(expected))
+
+
+def compare_all(rank, cases):
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    failures = {}
+    for name, (class_name, folder) in cases.items():
+        try:
+            compare(getattr(transformers, class_name), folder, LACKING.get(name, []))
+        except Exception:
+            failures[name] = traceback.format_exc(-2)[-900:]
+    return failures
+
+
+def check(cases):
+    for outcome in run_ranks(compare_all, cases, size=3, seconds=1800):
+        assert not outcome.error
+        assert not outcome.value, "\n".join(f"{k}: {v}" for k, v in outcome.value.items())
+        assert "meta device" not in outcome.log
+
+
+@pytest.mark.parametrize(
+    "names", [DEFAULT, pytest.param(ARCHITECTURES, marks=pytest.mark.slow)], ids=["three", "all"]
+)
+def test_tiny_architectures(tmp_path, names):
+    for name in names:
+        changes = dict(ARCHITECTURES[name])
+        if name.startswith("Qwen2VL"):  # its sections must add up to half a head
+            text = shrunk(transformers.Qwen2VLTextConfig).to_dict()
+            rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [2, 3, 3]}
+            changes["text_config"] = {**text, "rope_parameters": rope}
+        save_tiny(name, tmp_path / name, **changes)
+    check({name: (name, tmp_path / name) for name in names})
+
+
+@pytest.mark.slow
+def test_published_models():
+    from huggingface_hub import snapshot_download
+
+    cases = {}
+    for name, cls in {**PUBLISHED, **dict.fromkeys(MORE_PUBLISHED, "AutoModelForCausalLM")}.items():
+        try:
+            cases[name] = (
+                cls,
+                snapshot_download(name, allow_patterns=["config.json", "model.safe*"]),
+            )
+        except OSError as error:
+            pytest.skip(f"{name} can't be downloaded here: {error}")
+    check(cases)
