@@ -1,7 +1,10 @@
 """Any of transformers' architectures, shrunk, with random weights."""
 
+import json
+
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from support import assert_same
 
 IS_VERSION_4 = transformers.__version__.startswith("4.")
@@ -75,6 +78,18 @@ def save_tiny(class_name, folder, dtype=torch.float32, max_shard_size="200KB", s
             parameter.add_(torch.randn_like(parameter) / 50)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     return cls
+
+
+def quantize_to_fp8(folder):
+    state = load_file(folder / "model.safetensors")
+    for name in [name for name in state if name.endswith("proj.weight") or ".experts." in name]:
+        state[name] = state[name].to(torch.float8_e4m3fn)
+        state[f"{name}_scale_inv"] = torch.rand([size // 32 for size in state[name].shape])
+    save_file(state, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [32, 32]}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
 
 
 def write_vocabulary(folder):

@@ -55,7 +55,7 @@ def from_pretrained(cls: Any, path: AnyPath | None = None, *args: Any, **kwargs:
         stubs = weights.stubs
         stubs.update(write_stub_snapshot(remote, kwargs.get("subfolder") or "", root))
         stack.callback(_remove_stubs, stubs)
-        download(stubs, opened_directly(stubs, bool(kwargs.get("quantization_config"))))
+        download(stubs, opened_directly(stubs, kwargs.get("quantization_config")))
         result = cls.from_pretrained(str(root), *args, **kwargs)
     _rename_source(result, str(root), _name_of(remote))
     return result

@@ -32,6 +32,8 @@ DOWNLOAD_OPTIONS = (
     "cache_dir", "force_download", "local_files_only", "proxies", "token", "trust_remote_code",
     "quantization_config", "gguf_file", "offload_folder", "custom_pipeline",
 )  # fmt: skip
+# Quantizers that open no weights file before the load, where lazyload would not see it.
+_WAITING_METHODS = ("bitsandbytes", "compressed-tensors", "fp8")
 _TENSOR_FILES = (*WEIGHTS, ".pt", ".pth", ".ckpt", ".npy", ".npz")
 _MAIN_WEIGHTS = re.compile(r"(model|(diffusion_)?pytorch_model|consolidated)\b")
 _MAX_EXTRA_FILES, _MAX_EXTRA_BYTES = 8, 16 * MIB
@@ -56,7 +58,7 @@ def remote_folder(path: str, options: Mapping[str, Any]) -> Folder | None:
         return None
     url = parse_path(f"hf://{path}@{quote(revision, safe='')}")
     folder = Folder(storage_for(url), url)
-    return None if _is_quantized(folder) else folder
+    return None if _opens_files(_quantization(folder)) else folder
 
 
 def write_stub_snapshot(folder: Folder, subfolder: str, root: Path) -> Stubs:
@@ -81,13 +83,13 @@ def write_stub_snapshot(folder: Folder, subfolder: str, root: Path) -> Stubs:
     return stubs
 
 
-def opened_directly(stubs: Stubs, is_quantizing: bool) -> list[str]:
+def opened_directly(stubs: Stubs, quantization: object) -> list[str]:
     """The stubs that a quantizer or a model's own code may open, out of lazyload's sight."""
     extra = [path for path, (_, name) in stubs.items() if not _MAIN_WEIGHTS.match(name)]
     few = extra if len(extra) <= _MAX_EXTRA_FILES else []
     small = [p for p in few if stubs[p][0].file(stubs[p][1]).nbytes <= _MAX_EXTRA_BYTES]
     folders = {folder for folder, _ in stubs.values()}
-    quantized = {folder for folder in folders if is_quantizing or _is_quantized(folder)}
+    quantized = {f for f in folders if _opens_files(quantization) or _opens_files(_quantization(f))}
     packed = [p for p in stubs if stubs[p][0] in quantized and p.endswith(".safetensors")]
     adapters = [path for path in extra if stubs[path][1].startswith("adapter_model.")]
     return small + packed + adapters
@@ -109,9 +111,17 @@ def download(stubs: Stubs, paths: Iterable[str]) -> None:
         del stubs[path]
 
 
-def _is_quantized(folder: Folder) -> bool:
+def _quantization(folder: Folder) -> object:
     config = read_json(folder.file("config.json")) if folder.has("config.json") else {}
-    return config.get("quantization_config") is not None
+    return config.get("quantization_config")
+
+
+def _opens_files(quantization: Any) -> bool:
+    """It is a dict from a config, or the framework's own object."""
+    settings = (
+        quantization if isinstance(quantization, dict) else getattr(quantization, "__dict__", {})
+    )
+    return quantization is not None and settings.get("quant_method") not in _WAITING_METHODS
 
 
 def _is_downloaded(name: str, revision: str) -> bool:

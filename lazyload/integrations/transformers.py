@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import os
 from contextlib import contextmanager, nullcontext
+from itertools import product
 from types import SimpleNamespace
 from typing import Any, ContextManager, Iterator, Mapping
 
+import torch
 from transformers import modeling_utils
 from transformers.utils import hub
 
 from lazyload.formats import open_file
 from lazyload.frameworks.private_api import PrivateApi
 from lazyload.integrations.loader import Loader
-from lazyload.integrations.patches import Patch, Replacement, by_name, unpatched
+from lazyload.integrations.patches import Patch, Replacement, by_name, patch_of, unpatched
 from lazyload.integrations.stub_snapshot import download
 from lazyload.integrations.weights import Weights
 from lazyload.lazy.state_dict import materialize_model
-from lazyload.lazy.tensor import AssigningData
+from lazyload.lazy.tensor import AssigningData, LazyTensor
 
 _LOADER = "transformers.modeling_utils:PreTrainedModel._load_pretrained_model"
 _WEIGHTS, _OPTIONS = ("model", "state_dict", "checkpoint_files"), ("hf_quantizer", "device_map")
+_CONVERSIONS = "transformers.core_model_loading"
 _NAMES = {
     "transformers.modeling_utils:load_state_dict": ("checkpoint_file", "map_location"),
     "transformers.modeling_utils:is_deepspeed_zero3_enabled": (),
@@ -30,9 +33,18 @@ _NAMES_4 = {_LOADER: (*_WEIGHTS, *_OPTIONS), "transformers.modeling_utils:safe_o
 _NAMES_5 = {
     _LOADER: (*_WEIGHTS, "load_config"),
     "transformers.modeling_utils:LoadStateDictConfig": _OPTIONS,
+    f"{_CONVERSIONS}:WeightTransform.materialize_tensors": (),
 }
 _VERSION_4 = PrivateApi("4.57", "5", "4.57", {**_NAMES, **_NAMES_4})
 _VERSION_5 = PrivateApi("5.1", "6", "5.27", {**_NAMES, **_NAMES_5})
+
+# In version 5, these give the same model from lazy tensors. Each with whether its files are
+# quantized already.
+_STREAMED_QUANTIZERS = {
+    ("CompressedTensorsHfQuantizer", True),
+    ("FineGrainedFP8HfQuantizer", True),
+    *product(("Bnb4BitHfQuantizer", "Bnb8BitHfQuantizer", "TorchAoHfQuantizer"), (True, False)),
+}
 
 _FROM_PRETRAINED = Patch(modeling_utils.PreTrainedModel, "from_pretrained")
 _LOAD_MODEL = Patch(modeling_utils.PreTrainedModel, "_load_pretrained_model")
@@ -53,7 +65,10 @@ def streaming(weights: Weights) -> Iterator[None]:
 def _patches(api: PrivateApi) -> Mapping[Patch, Replacement]:
     if api is _VERSION_4:
         return {_LOAD_MODEL: _load_model_4, _LOAD_FILE: _load_file, _OPEN_FILE: _open_file}
-    return {_LOAD_MODEL: _load_model_5, _LOAD_FILE: _load_file}
+    from transformers.core_model_loading import WeightTransform
+
+    collect = patch_of(WeightTransform, "materialize_tensors")
+    return {_LOAD_MODEL: _load_model_5, _LOAD_FILE: _load_file, collect: _collect_tensors}
 
 
 def _find_files(weights: Weights, find: Any, given: dict[str, Any]) -> Any:
@@ -82,23 +97,45 @@ def _load_file(weights: Weights, load: Any, given: dict[str, Any]) -> Any:
 
 def _load_model_4(weights: Weights, load: Any, given: dict[str, Any]) -> Any:
     with AssigningData():
-        return _load_model(weights, load, given, given["hf_quantizer"], given["device_map"])
+        return _load_model(weights, load, given, given["hf_quantizer"], given["device_map"], False)
 
 
 def _load_model_5(weights: Weights, load: Any, given: dict[str, Any]) -> Any:
     config = given["load_config"]
-    return _load_model(weights, load, given, config.hf_quantizer, config.device_map)
+    quantizer = config.hf_quantizer
+    kind = type(quantizer).__name__, bool(quantizer and quantizer.pre_quantized)
+    streams = kind in _STREAMED_QUANTIZERS
+    return _load_model(weights, load, given, quantizer, config.device_map, streams)
+
+
+def _collect_tensors(weights: Weights, collect: Any, given: dict[str, Any]) -> Any:
+    """A quantizer's kernels and tensor classes need real memory, which lasts only for this step."""
+    transform, tensors = given["self"], collect()
+    steps = [*getattr(transform, "operations", ()), transform.quantization_operation]
+    if all(type(step).__module__ == _CONVERSIONS for step in steps if step is not None):
+        return tensors
+    return {key: list(map(_read, own)) for key, own in tensors.items()}
+
+
+def _read(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy, since the state dict would keep a tensor that became real in place."""
+    return torch.empty_like(tensor).copy_(tensor) if type(tensor) is LazyTensor else tensor
 
 
 def _load_model(
-    weights: Weights, load: Any, given: dict[str, Any], quantizer: Any, device_map: Any
+    weights: Weights,
+    load: Any,
+    given: dict[str, Any],
+    quantizer: Any,
+    device_map: Any,
+    streams_quantizer: bool,
 ) -> Any:
     model, files = given["model"], given["checkpoint_files"]
     state = given["state_dict"]
     block: ContextManager[Any] = nullcontext()
     if state is None and files:
         obstacle = "DeepSpeed's ZeRO-3" if modeling_utils.is_deepspeed_zero3_enabled() else None
-        state = weights.open_for(model, files, quantizer, device_map, obstacle)
+        state = weights.open_for(model, files, quantizer, device_map, obstacle, streams_quantizer)
         block = unpatched() if state is None else state
     weights.was_asked |= not files  # the caller gave the tensors, which may be lazy too
     with block:

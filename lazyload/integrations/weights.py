@@ -59,25 +59,29 @@ class Weights:
         self,
         model: torch.nn.Module,
         files: Sequence[str],
-        quantizer: object,
+        quantizer: Any,
         device_map: Mapping[str, Any] | None,
         obstacle: str | None,
+        streams_quantizer: bool = False,
     ) -> LazyStateDict | None:
         """None if the framework's own loader must run. Remote files have then been downloaded."""
         from lazyload.integrations.obstacles import fits_host, refuse_quantized
 
         self.was_asked = True
-        if quantizer is not None:
+        if quantizer is not None and not streams_quantizer:
             obstacle = f"the quantizer {type(quantizer).__name__}"
         else:
             try:
                 specs = self._specs(files)
-                refuse_quantized(model, str(self._place_of(files[0])[0].path), specs)
+                if quantizer is None:
+                    refuse_quantized(model, str(self._place_of(files[0])[0].path), specs)
             except CheckpointError as error:
                 obstacle = self._obstacle_in(error)
         if "disk" in (device_map or {}).values():
             obstacle = obstacle or "offloading to disk"
-        if not (obstacle or self.is_strict or fits_host(model, device_map)):
+        # What is quantized on the way can't be a mapping of the files, and its size is not known.
+        may_map = not self.is_strict and (quantizer is None or quantizer.pre_quantized)
+        if may_map and not (obstacle or fits_host(model, device_map)):
             obstacle = "a model that is larger than the host's free memory"  # it may map the files
         if obstacle:
             self._leave_to_framework(files, obstacle)

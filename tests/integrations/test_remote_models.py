@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from support import python
 
 import lazyload
@@ -15,7 +15,7 @@ import lazyload
 transformers = pytest.importorskip("transformers")
 
 from huggingface_hub import constants  # noqa: E402
-from tiny_models import IS_VERSION_4, assert_same_model, save_tiny  # noqa: E402
+from tiny_models import IS_VERSION_4, assert_same_model, quantize_to_fp8, save_tiny  # noqa: E402
 
 AUTO, COMMIT = transformers.AutoModelForCausalLM, "a" * 40
 TOKENS = torch.arange(8)[None]
@@ -110,19 +110,12 @@ def test_a_small_cached_file_does_not_pass_for_downloaded_weights(repository, tm
 
 
 @pytest.mark.skipif(IS_VERSION_4, reason="this transformers needs a GPU for FP8")
-def test_a_quantizer_gets_the_real_files(repository, publish, caplog):
+def test_a_quantized_model_is_not_stored(repository, serve, tmp_path, caplog):
     save_tiny("LlamaForCausalLM", repository, torch.bfloat16, "1GB")
-    state = load_file(repository / "model.safetensors")
-    for name in [name for name in state if name.endswith("proj.weight")]:
-        state[name] = state[name].to(torch.float8_e4m3fn)
-        state[f"{name}_scale_inv"] = torch.rand([size // 32 for size in state[name].shape])
-    save_file(state, repository / "model.safetensors", {"format": "pt"})
-    config = json.loads((repository / "config.json").read_text())
-    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [32, 32]}
-    (repository / "config.json").write_text(json.dumps(config))
-    model = lazyload.from_pretrained(AUTO, publish(repository))
-    assert_same_model(model, AUTO.from_pretrained(repository))
-    assert "can't stream with the quantizer" in caplog.text
+    expected = AUTO.from_pretrained(quantize_to_fp8(repository))
+    assert_same_model(lazyload.from_pretrained(AUTO, serve()), expected)
+    assert not cached_weights(tmp_path)
+    assert "can't stream" not in caplog.text
 
 
 @pytest.mark.parametrize("path", ["hf://org/name", "hf://org/name@main/", "org/name"])
