@@ -10,7 +10,7 @@ NATIVE := setup.py $(CSRC)
 CXX_FILES := $(CSRC) $(wildcard tests/engine/*.cpp tests/engine/standin/*.cpp fuzz/*.cpp)
 
 .PHONY: demo demo-old test test-old test-slow test-programs test-lazy-minimum test-sat test-vllm \
-	test-transformers4 test-scripts gpu-test gpu lint benchmark fuzz minio
+	test-transformers4 test-quantizers test-scripts gpu-test gpu lint benchmark fuzz minio
 
 demo: .venv/.installed
 	.venv/bin/python -m benchmarks.unchanged --cases capped
@@ -45,6 +45,9 @@ test-vllm: .venv-vllm/.installed
 
 test-transformers4: .venv-transformers4/.installed minio
 	.venv-transformers4/bin/python -m pytest tests/integrations
+
+test-quantizers: .venv-quantizers/.installed
+	.venv-quantizers/bin/python -m pytest -m quantizers tests/integrations/test_quantizers.py
 
 test-scripts: .venv-scripts/.installed
 	.venv-scripts/bin/python -m pytest -m scripts tests/integrations/test_scripts.py
@@ -127,6 +130,13 @@ minio:
 	$(PYTHON) -m venv .venv-transformers4
 	.venv-transformers4/bin/pip install --quiet torch==2.13.0
 	.venv-transformers4/bin/pip install --quiet 'transformers==4.57.*' diffusers==0.36.0 --editable '.[test]'
+	touch $@
+
+# transformers imports these two wherever they are installed, which would slow the other tests.
+.venv-quantizers/.installed: pyproject.toml $(NATIVE)
+	$(PYTHON) -m venv .venv-quantizers
+	.venv-quantizers/bin/pip install --quiet torch==2.13.0
+	.venv-quantizers/bin/pip install --quiet torch==2.13.0 bitsandbytes==0.51.0 torchao==0.18.0 --editable '.[test]'
 	touch $@
 
 # timm needs torchvision, and so the build of torch that goes with it: about 6 GB.
