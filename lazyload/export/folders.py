@@ -39,7 +39,7 @@ def open_model_folder(path: str) -> ModelFolder:
     folder = _folder_with(path, HF_CONFIG, "a model that transformers saved")
     source = folder.file(HF_CONFIG)
     config = read_json(source)
-    if not isinstance(config.get("model_type"), str):
+    if not (config.get("model_type") and isinstance(config["model_type"], str)):
         raise CheckpointError(
             f"{source.name} has no model_type, so it is no config of transformers. Pass the folder "
             "of the model that was trained."

@@ -14,7 +14,7 @@ from lazyload.export.folders import Adapter, ModelFolder
 from lazyload.export.lora import Merge
 from lazyload.export.names import Misfit, fit_names
 from lazyload.export.settings import ADAPTER_CONFIG
-from lazyload.export.skeleton import Skeleton, guess_skeleton
+from lazyload.export.skeleton import HEAD, Skeleton, guess_skeleton
 from lazyload.formats.payload import Shard
 from lazyload.layouts.base import Layout
 from lazyload.layouts.corrections import (
@@ -29,6 +29,7 @@ from lazyload.layouts.huggingface.attention import text_settings
 from lazyload.layouts.parts import not_the_whole
 from lazyload.planning.catalog import Catalog
 from lazyload.planning.specs import Target
+from lazyload.quantization.experts import unfuse_experts
 from lazyload.quantization.packed import packed_names
 from lazyload.quantization.scheme import Tensors
 from lazyload.rules import Rule, RuleTable
@@ -61,6 +62,8 @@ class Exported(Layout):
 
     def take_config(self, model: ModelFolder) -> None:
         self._refuse_quantized("--config")
+        if any(".experts.0." in name for name in model.reference):
+            self._tensors = unfuse_experts(self._tensors, model.config["model_type"])
         try:
             names = fit_names(self._tensors, model.config, model.reference)
         except Misfit as fault:
@@ -81,8 +84,13 @@ class Exported(Layout):
                 for n, o in names.items()
                 if n in model.reference or self._tensors[o] not in held
             }
+            if HEAD in names and HEAD not in model.reference:
+                self.notes.append(
+                    "the head is stored apart from the embeddings, so it is kept. If they were "
+                    f"tied in training, --exclude {self._stored[names[HEAD]]} saves its space"
+                )
         self._tensors = {new: self._tensors[old] for new, old in names.items()}
-        self._stored = {new: self._stored[old] for new, old in names.items()}
+        self._stored = {new: self._stored.get(old, old) for new, old in names.items()}
         self.family, self.stem, self.index_file = HuggingFace.family, "", ""
         self.root, self.config_folders, self._model = model.folder, [model.folder], model
         self.inputs = [*self.inputs, *model.paths]

@@ -150,6 +150,10 @@ def _fit_sizes(
     foreign = [name for name in shapes if re.search(r"\.(lora_\w+|base_layer)\.", name)]
     if foreign:
         raise Misfit(f"it holds peft's layers, such as {foreign[0]!r}")
+    heads = [name for name in shapes if name.endswith(f".{HEAD}") and name != prefix + HEAD]
+    if heads and "CausalLM" in architectures and not any(key.endswith("_config") for key in config):
+        outside = [name for name in shapes if not name.startswith(heads[0][: -len(HEAD)])]
+        raise Misfit(f"it also holds {name_tensors(outside)}")
     if vocabulary and not tables:
         raise Misfit(f"no matrix has a row for each of the {vocabulary:,} tokens of vocab_size")
     if width and not any(width in shape for shape in shapes.values()):

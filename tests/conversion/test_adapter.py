@@ -1,12 +1,14 @@
 """A merged model equals peft's merge_and_unload, once transformers has opened it."""
 
 import json
+import shlex
 import warnings
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import load, refused
+from support import assert_same, code_blocks, load, python, refused
+from test_adapter_blocks import save_adapter
 
 import lazyload
 
@@ -18,6 +20,7 @@ TEXT.update(num_attention_heads=4, num_key_value_heads=2)
 VISION = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 2, "image_size": 8}
 VISION.update(num_attention_heads=2, patch_size=4)
 EXPERTS = {**TEXT, "num_local_experts": 11, "num_experts_per_tok": 2}
+WIDE = {"hidden_size": 128, "intermediate_size": 256, "num_key_value_heads": 4}
 MODELS = {
     "llama": ("LlamaForCausalLM", {**TEXT, "attention_bias": True}),
     "tied": ("LlamaForCausalLM", {**TEXT, "tie_word_embeddings": True}),
@@ -25,6 +28,12 @@ MODELS = {
     "mixtral": ("MixtralForCausalLM", EXPERTS),
     "square experts": ("MixtralForCausalLM", {**EXPERTS, "intermediate_size": 16}),
     "gpt-oss": ("GptOssForCausalLM", {**EXPERTS, "intermediate_size": 16, "head_dim": 4}),
+    "wide llama": ("LlamaForCausalLM", {**TEXT, **WIDE, "tie_word_embeddings": True}),
+    "wide mixtral": ("MixtralForCausalLM", {**TEXT, **WIDE, "num_local_experts": 3}),
+    "wide llava": (
+        "LlavaForConditionalGeneration",
+        {"text_config": {**TEXT, **WIDE}, "vision_config": VISION},
+    ),
     "llava": ("LlavaForConditionalGeneration", {"text_config": TEXT, "vision_config": VISION}),
 }
 ATTENTION, EMBEDDINGS = ["q_proj", "v_proj", "o_proj"], ["embed_tokens", "lm_head"]
@@ -121,6 +130,14 @@ def merge(root, source="base", **options):
     return root / "out"
 
 
+def save_step(root, name):
+    """The base as a training job saves it: with the names and shapes that it has in memory."""
+    import torch.distributed.checkpoint as dcp
+
+    state = {"model": open_model(root / "base").state_dict()}
+    dcp.save(state, checkpoint_id=root / name, no_dist=True)
+
+
 def edit(path, **changes):
     path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
 
@@ -146,12 +163,9 @@ def test_the_merge_comes_before_the_cast(tmp_path, dtype):
 
 @pytest.mark.parametrize("case", ["stacked experts", "renamed towers", "tied head"])
 def test_training_shards_take_a_config_and_an_adapter(tmp_path, case):
-    import torch.distributed.checkpoint as dcp
-
     kind, options = CASES[case]
     expected = train(tmp_path, kind, **options)
-    state = {"model": open_model(tmp_path / "base").state_dict()}
-    dcp.save(state, checkpoint_id=tmp_path / "step", no_dist=True)
+    save_step(tmp_path, "step")
     merged = open_model(merge(tmp_path, "step", config=tmp_path / "base"))
     assert_within_a_rounding(merged.state_dict(), expected.state_dict())
 
@@ -165,6 +179,52 @@ def test_ranks_are_cut_from_the_merged_model(tmp_path, case):
     for rank in range(2):
         wanted = load(tmp_path / "merged", rank, world_size=2)
         assert_within_a_rounding(load(tmp_path / "out", rank), wanted)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "scheme"),
+    [
+        ("wide llama", {"use_dora": True}, "fp8"),
+        ("wide llama", {}, "fp8-block"),
+        ("wide mixtral", STACKS, "w4a16"),
+        ("wide llava", {}, "w8a16"),
+    ],
+    ids=["DoRA", "blocks", "experts", "towers"],
+)
+def test_one_pass_gives_what_merging_and_then_quantizing_does(tmp_path, kind, options, scheme):
+    train(tmp_path, kind, **options)
+    save_step(tmp_path, "step")
+    lazyload.convert(merge(tmp_path), tmp_path / "twice", quantize=scheme)
+    once = merge(tmp_path, "step", config=tmp_path / "base", quantize=scheme, force=True)
+    is_tied = MODELS[kind][1].get("tie_word_embeddings")  # a training job stores the head too
+    assert_same(load(once), load(tmp_path / "twice"), ignore=["lm_head.weight"] if is_tied else [])
+    configs = [json.loads((f / "config.json").read_text()) for f in (once, tmp_path / "twice")]
+    assert configs[0] == configs[1]
+    open_model(once)
+
+
+def test_the_command_that_the_docs_start_with(tmp_path):
+    expected = train(tmp_path, "wide llama")
+    expected.save_pretrained(tmp_path / "merged")
+    lazyload.convert(tmp_path / "merged", tmp_path / "expected", quantize="w4a16")
+    save_step(tmp_path, "run/checkpoint-500")
+    python("-m", *shlex.split(code_blocks("docs/export.md", "sh")[0]), cwd=tmp_path)
+    tokens = torch.arange(8)[None]
+    served, wanted = (open_model(tmp_path / name)(tokens).logits for name in ("served", "expected"))
+    assert torch.equal(served, wanted)
+
+
+def test_zeros_flat_partitions_take_an_adapter(tmp_path, samples):
+    folder = samples / "layouts" / "deepspeed_zero3_dp2"
+    expected, factors = load(folder / "whole.safetensors"), {}
+    for name in (name for name, tensor in expected.items() if tensor.dim() == 2):
+        rows, columns = expected[name].shape
+        a, b, layer = torch.randn(2, columns), torch.randn(rows, 2), name[: -len(".weight")]
+        factors.update({f"{layer}.lora_A.weight": a, f"{layer}.lora_B.weight": b})
+        expected[name] = expected[name].clone().add_(b @ a)
+    save_adapter(tmp_path / "lora", factors, lora_alpha=2)
+    assert factors
+    assert_within_a_rounding(load(merge(tmp_path, folder / "ckpt")), expected)
 
 
 def test_all_three_may_be_urls(tmp_path, server):

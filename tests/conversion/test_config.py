@@ -54,7 +54,7 @@ def test_a_lightning_checkpoint_opens_in_transformers(tmp_path, kind, listed):
     assert {path.name for path in out.iterdir()} == {"model.safetensors", *configs}
 
 
-@pytest.mark.parametrize("kind", ["tied", "gpt2", "llava"])
+@pytest.mark.parametrize("kind", ["tied", "gpt2", "llava", "mixtral"])
 def test_the_names_are_those_that_the_model_is_saved_under(tmp_path, kind):
     model = trained(tmp_path, kind)
     out = convert(tmp_path, wrapped(model, "module."))
@@ -77,6 +77,24 @@ def test_a_distributed_checkpoint_with_checkpointed_layers_opens(tmp_path):
     state = {name.replace(".mlp", inner): own for name, own in model.state_dict().items()}
     dcp.save({"model": state, "step": 5}, checkpoint_id=tmp_path / "step", no_dist=True)
     assert_opens_as(convert(tmp_path, "step", max_shard_size="5KB"), model)
+
+
+@pytest.mark.parametrize(
+    ("case", "config"), [("fsdp-per-rank-files", "huggingface"), ("trainer-zero3-pruned", "")]
+)
+def test_the_folders_of_verl_and_of_the_trainer_open(tmp_path, samples, case, config):
+    folder = samples / "reported" / case
+    lazyload.convert(folder / "ckpt", tmp_path, config=folder / "ckpt" / config)
+    opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_same(opened.state_dict(), load(folder / "expected.safetensors"))
+
+
+def test_experts_that_stay_stacked_are_checked_by_their_size(tmp_path):
+    state = trained(tmp_path, "mixtral").state_dict()
+    edit(tmp_path / "base" / "config.json", model_type="unheard_of")
+    with refused("it lacks .*experts"):
+        convert(tmp_path, {k: v[1:] if v.dim() == 3 else v for k, v in state.items()})
+    assert "model.layers.0.mlp.experts.down_proj" in load(convert(tmp_path, state))
 
 
 def test_ranks_are_merged_unless_a_degree_is_given(tmp_path):
@@ -111,6 +129,10 @@ MISFITS = {
     "1 layers, and the config has 2": ("nothing", lambda s: without(s, "layers.1.")),
     "40 tokens": ("nothing", lambda s: {k: v[:39] for k, v in s.items()}),
     "lacks the head": ("nothing", lambda s: without(s, "lm_head")),
+    "also holds loss.weight": (
+        "nothing",
+        lambda s: {**{f"net.{k}": v for k, v in s.items()}, "loss.weight": torch.ones(1)},
+    ),
     "peft's layers": ("nothing", lambda s: renamed(s, "q_proj", "q_proj.base_layer")),
 }
 
@@ -157,7 +179,7 @@ def test_files_that_were_made_for_another_config_are_told_apart(tmp_path):
 
 
 def test_it_imports_no_torch(tmp_path):
-    save(wrapped(trained(tmp_path, "mixtral"), "model."), tmp_path / "last.ckpt")
-    call = "lazyload.convert('last.ckpt', 'out', config='base', dtype='bfloat16')"
+    save(wrapped(trained(tmp_path, "wide mixtral"), "model."), tmp_path / "last.ckpt")
+    call = "lazyload.convert('last.ckpt', 'out', config='base', dtype='bfloat16', quantize='w4a16')"
     code = f"import sys, lazyload; {call}; print('torch' in sys.modules)"
     assert python("-c", code, cwd=tmp_path).stdout == "False\n"
