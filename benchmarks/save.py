@@ -21,7 +21,7 @@ from torch.distributed.fsdp import fully_shard
 
 import lazyload
 from benchmarks import report
-from benchmarks.contest import run
+from benchmarks.contest import contest, run
 from benchmarks.measure import digest, measured, prime_memory
 
 LAYERS, WIDTH, RANKS = 16, 2048, 4

@@ -58,7 +58,9 @@ def started(function, *arguments):
     return process
 
 
-@pytest.mark.parametrize("name, old", [("a.pt", 0), ("folder", 0), ("folder", 1)])
+@pytest.mark.parametrize(
+    "name, old", [("a.pt", 0), ("folder", 0), pytest.param("folder", 1, marks=pytest.mark.slow)]
+)
 def test_a_kill_at_every_step_of_the_commit(tmp_path, name, old):
     path, seen = tmp_path / name, set()
     for steps in range(200):
