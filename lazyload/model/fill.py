@@ -17,6 +17,7 @@ from lazyload.model.names import remember_adapter
 from lazyload.model.placement import Examples, Placement, Wanted, parts_of, stored_box
 from lazyload.model.report import LoadReport, log_leftovers, mismatch
 from lazyload.model.tensors import ModelTensor, is_unwritten
+from lazyload.model.ties import split_in_fsdp
 from lazyload.model.wiring import warn_of_padded_ties
 from lazyload.runtime import devices, memory, places
 from lazyload.runtime.calculate import calculate
@@ -35,6 +36,7 @@ def fill_model(
 ) -> LoadReport:
     """`versions` are the modules' versions that the checkpoint records."""
     report, unset = match.report, _unset(match)
+    split_in_fsdp(match.model, match.tensors)
     with collector_paused():
         on_host = _run_requests(match, wanted, reading, progress)
     fill_computed(match, wanted)

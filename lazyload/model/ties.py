@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from lazyload.frameworks import conventions
+from lazyload.frameworks.wrappers import unwrap
 from lazyload.model.tensors import Holder, ModelTensor, ModelTensors, saved_prefix
 from lazyload.planning.specs import TensorSpec, TensorSpecs
 from lazyload.runtime import torch_private
@@ -41,14 +42,16 @@ def untie_different(
             pair = f"{first[0]!r} and {names[0]!r}"
             if not {*entry.holders} >= holders or holders & _holders(model, first) or not staying:
                 entry.fault = f"{pair} are one layer of the model, but differ in the checkpoint"
-            elif entry.fsdp:
+            elif entry.fsdp and not _can_split(model, entry):
                 entry.fault = (
                     f"{pair} differ in the checkpoint, but FSDP2 has sharded them as one; untie "
-                    "them before fully_shard (in transformers, set tie_word_embeddings=False)"
+                    "them before fully_shard (in transformers, set tie_word_embeddings=False), or "
+                    "build the model on the meta device"
                 )
             else:
                 entry.holders, entry.tensor = staying, staying[0].get()
                 every.append(_untied(names[0], list(holders), entry))
+                every[-1].fsdp = list(entry.fsdp)  # until `split_in_fsdp`
                 named.update(dict.fromkeys(names, every[-1]))
                 untied += (f"{name} from {first[0]}" for name in names)
     return ModelTensors(named, every), untied
@@ -92,6 +95,20 @@ def restore_declared(
         named = {name: source if entry is target else entry for name, entry in named.items()}
         every = [entry for entry in every if entry is not target]
     return ModelTensors(named, every), list(untied.values())
+
+
+def split_in_fsdp(model: nn.Module, tensors: list[ModelTensor]) -> None:
+    """The first change of a load. Afterwards FSDP2 has a record for each side of a broken tie."""
+    for entry in tensors:
+        if entry.is_untied and entry.fsdp:
+            entry.fsdp = [torch_private.split_fsdp(model, entry.fsdp[0], entry.adopted)]
+            entry.connect()
+
+
+def _can_split(model: nn.Module, entry: ModelTensor) -> bool:
+    """Only while FSDP2 has made nothing of it, and if the model is all that it shards together."""
+    is_root = any(base.__name__ == "FSDPModule" for base in type(unwrap(model)).__mro__)
+    return is_root and entry.tensor.is_meta and len(entry.fsdp) == 1
 
 
 def _meta_twins(named: dict[str, ModelTensor]) -> Iterator[tuple[str, str]]:

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import importlib
 import re
+from copy import copy
 from functools import reduce
 from operator import attrgetter
-from typing import Any, Callable
+from types import CellType, FunctionType
+from typing import Any, Callable, Sequence
 
 import torch
 
@@ -220,6 +222,30 @@ def refresh_fsdp(records: list[Any]) -> None:
         (record._sharded_param_data,) = _attributes(records[0], "_sharded_param_data")
         record.sharded_param = getattr(holder.module, holder.param_name)
         reset()
+
+
+def split_fsdp(model: torch.nn.Module, record: Any, leaving: Sequence[tuple[Any, str]]) -> Any:
+    """Gives the modules and names that leave a tie a record of their own, in the same group.
+
+    That is what fully_shard would have made, had they been untied. The model must not have run.
+    """
+    info, handle = _attributes(record, "_module_info", "_post_load_hook_handle")
+    hook = load_post_hooks(info.module)[handle.id]
+    places = [(info.module, info.param_name), *zip(info.shared_modules, info.shared_param_names)]
+    sharded = (module for module in model.modules() if hasattr(module, "_get_fsdp_state"))
+    states = [module._get_fsdp_state() for module in sharded]  # type: ignore[operator]
+    groups = (vars(s).get("_fsdp_param_groups") or [s._fsdp_param_group] for s in states)
+    (group,) = {g for own in groups for g in own if g and record in g.fsdp_params}
+    other = copy(record)
+    other.all_gather_outputs = []
+    group.fsdp_params.append(other)
+    handle.remove()
+    for each, own in ((record, [p for p in places if p not in leaving]), (other, leaving)):
+        (module, name), *shared = own
+        each._module_info = type(info)(module, name, *map(list, zip(*shared)))
+        reset = FunctionType(hook.__code__, hook.__globals__, closure=(CellType(each),))
+        each._post_load_hook_handle = module.register_load_state_dict_post_hook(reset)
+    return other
 
 
 def _attributes(instance: Any, *names: str) -> list[Any]:

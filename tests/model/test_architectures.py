@@ -108,3 +108,34 @@ def test_published_models():
         except OSError as error:
             pytest.skip(f"{name} can't be downloaded here: {error}")
     check(cases)
+
+
+def losses_of(model):
+    optimizer, losses = torch.optim.SGD(model.eval().parameters(), 0.1), []
+    for _ in range(4):
+        loss = model(input_ids=torch.arange(3, 11)[None], labels=torch.arange(8)[None]).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses
+
+
+def train_t5(rank, folder):
+    cls = transformers.T5ForConditionalGeneration
+    model = sharded(cls, transformers.AutoConfig.from_pretrained(folder))
+    lazyload.load_into(model, folder)
+    first = losses_of(model)
+    lazyload.load_into(model, folder)
+    assert first == losses_of(model) == pytest.approx(losses_of(cls.from_pretrained(folder)), 1e-4)
+    assert model.lm_head.weight is not model.shared.weight is model.encoder.embed_tokens.weight
+
+
+def test_a_tie_that_was_sharded_as_one_trains_apart_if_the_file_has_it_so(tmp_path):
+    """As in Flan-T5, whose config transformers ties whatever it says."""
+    config = transformers.T5Config(vocab_size=65, d_model=16, d_kv=4, d_ff=32, num_layers=1)
+    config.decoder_start_token_id = 0
+    saved = transformers.T5ForConditionalGeneration(config)
+    saved.lm_head.weight = torch.nn.Parameter(torch.randn(65, 16))
+    saved.save_pretrained(tmp_path)
+    assert [each.error for each in run_ranks(train_t5, tmp_path, size=2, seconds=600)] == [""] * 2
