@@ -123,20 +123,40 @@ def test_the_example_of_lazy_tensors(folder):
     assert torch.equal(scope["shard"], torch_load("model.pt")["0.down.weight"][:, 2:].t().float())
 
 
-def test_the_transformers_example(folder):
-    transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 32, "intermediate_size": 8, "vocab_size": 9, "num_hidden_layers": 1}
-    saved = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_attention_heads=2))
-    saved.save_pretrained("SmolLM2-135M-Instruct")
+def test_the_readmes_fine_tune(folder):
+    pytest.importorskip("transformers")
+    from tiny_models import save_tiny
+
+    (script,) = (block for block in code_blocks("README.md", "python") if "fully_shard" in block)
+    (command,) = (block for block in code_blocks("README.md", "console") if "finetune" in block)
+    _, _, *arguments, name = command.split()
+    (folder / "finetune.py").write_text(script)
+    model, tokens = (
+        save_tiny("MixtralForCausalLM", name).from_pretrained(name),
+        torch.arange(8)[None],
+    )
+    launch = "-m", "torch.distributed.run", f"--master_port={free_port()}"
+    printed = python(*launch, *arguments, name).stdout
+    assert printed.count(f"loss {model(input_ids=tokens, labels=tokens).loss.item():.4f}") == 3
+
+
+def test_the_example_of_peft(folder):
+    peft = pytest.importorskip("peft")
+    from tiny_models import save_tiny
+
+    config = peft.LoraConfig(init_lora_weights=False)
+    saved = peft.get_peft_model(
+        save_tiny("LlamaForCausalLM", "base").from_pretrained("base"), config
+    )
+    saved.save_pretrained("adapter")
     scope = {}
-    exec(code_blocks("docs/families.md", "python")[0], scope)
+    exec(code_blocks("docs/finetune.md", "python")[0], scope)
     assert_same(scope["model"].state_dict(), saved.state_dict())
-    assert_same(dict(scope["model"].named_buffers()), dict(saved.named_buffers()))
 
 
 def test_the_example_of_a_new_family(tmp_path, monkeypatch):
     scope, whole = {}, {"0.qkv.weight": random(12, 4), "0.out.weight": random(4, 4)}
-    exec(code_blocks("docs/families.md", "python")[1], scope)
+    exec(code_blocks("docs/families.md", "python")[0], scope)
     monkeypatch.setattr(layouts, "FAMILIES", (*layouts.FAMILIES, scope["detect"]))
     for rank in range(2):
         shard = {name: cut(t, rank, 2, axis) for axis, (name, t) in enumerate(whole.items())}

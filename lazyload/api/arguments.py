@@ -94,7 +94,11 @@ def parse_turns(options: Options) -> tuple[int | None, float]:
 
 
 def open_catalog(
-    path: AnyPath, options: Options, probe_shard: int = 0, may_be_empty: bool = False
+    path: AnyPath,
+    options: Options,
+    probe_shard: int = 0,
+    may_be_empty: bool = False,
+    takes_packed: bool = False,
 ) -> Catalog:
     # Only now, since a patched torch.load needs this module and no layout.
     from lazyload.layouts import open_layout
@@ -110,7 +114,9 @@ def open_catalog(
     )
     if not (variant is None or re.fullmatch(r"[\w.-]+", str(variant))):
         raise UsageError(f"variant must be a word such as 'fp16', not {variant!r}.")
-    layout = open_layout(absolute, Query(key, probe_shard, variant, may_be_empty))
+    layout = open_layout(
+        absolute, Query(key, probe_shard, variant, may_be_empty, {} if takes_packed else None)
+    )
     return Catalog(absolute, layout, table, selection)
 
 

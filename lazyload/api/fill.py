@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, Callable, Iterator, Tuple
+from typing import TYPE_CHECKING, Any, Callable, Iterator, List, Tuple
 
 from lazyload.api.arguments import parse_turns
 from lazyload.api.options import AnyPath, LoadOptions, Options, takes
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from lazyload.resume.plan import ModuleFill
 
 PUBLISHED_FILE = re.compile(r"(^|/)(model\b[^/]*\.safetensors|(diffusion_)?pytorch_model[^/]*)$")
-Open = Callable[[bool, bool], OpenRank]
+Open = Callable[[List["torch.Tensor"], bool], OpenRank]
 Prepared = Tuple[OpenRank, Plan, Callable[..., LoadReport]]  # the last carries out the plan
 
 
@@ -60,14 +60,18 @@ def load_into(
     from lazyload.distributed.group import membership
     from lazyload.distributed.rendezvous import join_rendezvous
     from lazyload.distributed.seed import share_seed
+    from lazyload.model.packed import is_packed
+    from lazyload.runtime.dtensor import is_dtensor
 
     concurrency, timeout = parse_turns(options)
     member = membership(options.get("group"))
 
-    def open_source(has_dtensors: bool, whole_tree: bool) -> OpenRank:
-        if has_dtensors and options.get("world_size") is None and rank is None:
+    def open_source(tensors: list[torch.Tensor], whole_tree: bool) -> OpenRank:
+        kinds = {type(tensor): tensor for tensor in tensors}.values()
+        if any(map(is_dtensor, kinds)) and options.get("world_size") is None and rank is None:
             options["world_size"] = 1  # a DTensor is a part of the whole tensor
-        return open_rank(path, rank, options, member, concurrency is not None, whole_tree)
+        is_collective, takes_packed = concurrency is not None, any(map(is_packed, kinds))
+        return open_rank(path, rank, options, member, is_collective, whole_tree, takes_packed)
 
     prepare = _prepare_module if isinstance(model, torch.nn.Module) else _prepare_state
     with ExitStack() as afterwards, join_rendezvous(member, concurrency, timeout) as rendezvous:
@@ -81,10 +85,10 @@ def load_into(
 
 def _prepare_module(model: Any, open_source: Open, strict: bool, options: Options) -> Prepared:
     from lazyload.model.fill import fill_model
-    from lazyload.model.tensors import find_tensors, has_dtensors
+    from lazyload.model.tensors import find_tensors
 
     tensors = find_tensors(model)
-    opened = open_source(has_dtensors(tensors), False)
+    opened = open_source([entry.tensor for entry in tensors.every], False)
     match, wanted, versions = _plan_module(strict, model, tensors, opened, options.get("device"))
     return opened, wanted.plan, partial(fill_model, match, wanted, versions)
 
@@ -92,10 +96,10 @@ def _prepare_module(model: Any, open_source: Open, strict: bool, options: Option
 def _prepare_state(state: Any, open_source: Open, strict: bool, options: Options) -> Prepared:
     from lazyload.api.resume import plan_resume
     from lazyload.resume.plan import restore_state
-    from lazyload.resume.state import holds_dtensors, leaves_of
+    from lazyload.resume.state import leaves_of, tensors_of
 
     leaves = leaves_of(state)
-    opened = open_source(holds_dtensors(leaves), True)
+    opened = open_source([tensor for leaf in leaves for tensor in tensors_of(leaf)], True)
     planned = plan_resume(leaves, opened, options, strict, partial(_plan_module, strict))
     return opened, planned.plan, partial(restore_state, planned)
 
@@ -114,7 +118,9 @@ def _plan_module(
     is_same = partial(same_values, opened.reading)
     layout = opened.catalog.layout
     origin = Origin(layout.name, _is_published(layout), layout.settings, opened.reading)
-    match = match_model(origin, model, tensors, opened.specs, states, strict, is_same)
+    match = match_model(
+        origin, model, tensors, opened.specs, states, strict, is_same, layout.query.packed or {}
+    )
     wanted = model_requests(match, place, opened.target.dtype)
     versions = opened.module_versions if match.hooks.prefixes else {}
     own_name = match.translation.own_name

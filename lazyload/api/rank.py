@@ -69,6 +69,7 @@ def open_rank(
     member: Member | None,
     collective: bool,
     whole_tree: bool = False,
+    takes_packed: bool = False,
 ) -> OpenRank:
     """With `whole_tree` it has no specs, since the caller will choose among the branches."""
     from lazyload.runtime.memory import require_real_tensors
@@ -78,7 +79,9 @@ def open_rank(
     given = None if rank is None else parse_integer("rank", rank)
     index = member.index if member else 0
     source: Options = {**options, "key": None} if whole_tree else options
-    catalog = open_catalog(path, source, index if given is None else given, whole_tree)
+    catalog = open_catalog(
+        path, source, index if given is None else given, whole_tree, takes_packed
+    )
     degree = catalog.degree(target)
     expects_all = not target.world_size and (collective or given is None)
     if member and expects_all and member.group_size < degree:

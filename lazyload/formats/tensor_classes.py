@@ -12,6 +12,7 @@ from lazyload.formats.opaque import Opaque, attributes, members
 from lazyload.formats.tensor_file import Deferred
 
 VARIABLE_STATE_LENGTH = 5  # the tensor, its gradient, the hooks, and two flags
+_PARAMETER_MARKS = ("_is_param", "_is_hf_initialized")
 # torchao's wrappers for training in float8, and where each keeps the weight in full precision.
 _TRAINING_WRAPPERS = (
     (re.compile(r"(torchao|float8_experimental)\..*\.WeightWith\w+Float8CastTensor"), "_tensor"),
@@ -134,6 +135,38 @@ class ShardedTensor(RankPart):
     def _state(self, index: int) -> Any:
         is_whole = type(self.content) is tuple and len(self.content) > 1
         return self.content[index] if is_whole else None
+
+
+class Packed(Deferred):
+    """A subclass that keeps its values in other tensors, as torchao's quantized weights do."""
+
+    def __init__(self, source_name: str, kind: str, shape: Any, fields: dict[Any, Any]) -> None:
+        self.source_name, self.kind, self.shape = source_name, kind, shape
+        named = {k: v for k, v in fields.items() if type(k) is str and k not in _PARAMETER_MARKS}
+        self.parts = {key: value for key, value in named.items() if type(value) is Stored}
+        self.settings = {key: value for key, value in named.items() if key not in self.parts}
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+    def resolve(self, name: str) -> Expression:
+        raise CheckpointError(
+            f"{self.source_name}: {name!r} is a tensor subclass, {self.kind}, that keeps its "
+            "values elsewhere. Save it as a plain tensor, or use load_into on a model that was "
+            "quantized alike."
+        )
+
+
+def packed_weight(source_name: str, cls: Any, arguments: Any, state: Any) -> Packed | None:
+    """`arguments` are those of torch's function that rebuilds a wrapper."""
+    label, fields = (
+        getattr(cls, "label", ""),
+        attributes(state[0] if type(state) is tuple and state else state),
+    )
+    if not (label.startswith("torchao.") and type(arguments) is tuple and len(arguments) > 2):
+        return None
+    packed = Packed(source_name, label.rpartition(".")[2], arguments[2], fields)
+    return packed if packed.parts else None
 
 
 def _field(named_tuple: Any, index: int) -> Any:

@@ -16,7 +16,7 @@ from lazyload.core.manifest import CONJUGATE, NEGATE, Record, Shape, Stored
 from lazyload.core.strides import span_bytes, unless_contiguous
 from lazyload.errors import CheckpointError, cut_off, damaged, past_limit
 from lazyload.formats.opaque import Opaque
-from lazyload.formats.tensor_classes import RankPart, wrapped_weight, wrapper_for
+from lazyload.formats.tensor_classes import RankPart, packed_weight, wrapped_weight, wrapper_for
 from lazyload.formats.tensor_file import Deferred
 
 # Takes a storage's key and its size in bytes; None if the file has no such record.
@@ -263,6 +263,8 @@ class Unpickler(pickle.Unpickler):
         weight = wrapped_weight(cls, state)
         if weight is not None:
             return self._same_tensor(weight)
+        if packed := packed_weight(self._name, cls, arguments, state):
+            return packed
         # Only in a tuple has the scan counted what the arguments cost to hash.
         known = type(rebuild) is _Hook and type(arguments) is tuple
         return self._same_tensor(rebuild(*arguments) if known else None)

@@ -18,7 +18,8 @@ from lazyload.errors import CheckpointError
 from lazyload.formats import open_file
 from lazyload.formats.payload import Shard, select
 from lazyload.formats.side_files import read_json
-from lazyload.formats.tensor_file import TensorFile
+from lazyload.formats.tensor_classes import Packed
+from lazyload.formats.tensor_file import Deferred, TensorFile
 from lazyload.layouts.corrections import HF_CONFIG, NEMO_CONFIG, correct
 from lazyload.layouts.parts import refuse_placeholders, refuse_slices
 from lazyload.rules import HeadSplit, Rule, RuleIndex, RuleTable, Split, Unsettled
@@ -71,12 +72,21 @@ class Query:
     probe_shard: int = 0
     variant: str | None = None
     may_be_empty: bool = False  # for those who want the tree, which need hold no tensors
+    # For a model that can take them, the packed tensors by their first parts, which stand for them.
+    packed: dict[Expression, Packed] | None = field(default=None, compare=False)
     _files: dict[tuple[object, ...], TensorFile] = field(default_factory=dict, compare=False)
 
     @property
     def wants_weights(self) -> bool:
         """Rather than whatever is stored."""
         return self.key != "" and not self.may_be_empty
+
+    def resolve(self, tensor: Deferred, name: str) -> Expression:
+        if self.packed is None or not isinstance(tensor, Packed):
+            return tensor.resolve(name)
+        first = next(iter(tensor.parts.values()))
+        known = self.packed.setdefault(first, tensor)
+        return first if known.parts == tensor.parts else tensor.resolve(name)
 
     def open(self, source: Source) -> TensorFile:
         """Parses a file's index once, however many families look at it."""
@@ -164,7 +174,8 @@ class Layout:
         return any(fnmatchcase(name, pattern) for pattern in self.linear)
 
     def read_weights(self, source: Source) -> Shard:
-        return select(self.query.open(source), self.query.key, self.query.may_be_empty)
+        query = self.query
+        return select(query.open(source), query.key, query.may_be_empty, query.resolve)
 
     @cached_property
     def config_folders(self) -> list[Folder]:

@@ -23,7 +23,9 @@ class Subtree(Layout):
     def read_shard(self, index: int) -> Shard:
         root = self._pick(self._whole.tree(index))
         roots = [root] if isinstance(root, dict) else []
-        return Shard(Flattener(self.name).flatten(root), (), roots=roots, payload=root)
+        return Shard(
+            Flattener(self.name).flatten(root, self.query.resolve), (), roots=roots, payload=root
+        )
 
     def rule_for(self, name: str) -> Rule | None:
         return self._whole.rule_for(name)

@@ -14,12 +14,13 @@ from lazyload.engine.progress import Progress
 from lazyload.model.made import fill_computed, initialize
 from lazyload.model.match import Match
 from lazyload.model.names import remember_adapter
+from lazyload.model.packed import follow_parts
 from lazyload.model.placement import Examples, Placement, Wanted, parts_of, stored_box
 from lazyload.model.report import LoadReport, log_leftovers, mismatch
 from lazyload.model.tensors import ModelTensor, is_unwritten
 from lazyload.model.ties import split_in_fsdp
 from lazyload.model.wiring import warn_of_padded_ties
-from lazyload.runtime import devices, memory, places
+from lazyload.runtime import devices, memory, places, torch_private
 from lazyload.runtime.calculate import calculate
 from lazyload.runtime.dtensor import local_tensor
 from lazyload.runtime.set_data import set_data
@@ -40,6 +41,8 @@ def fill_model(
     with collector_paused():
         on_host = _run_requests(match, wanted, reading, progress)
     fill_computed(match, wanted)
+    for entry in match.packed:
+        follow_parts(entry)
     for entry, spec in match.long_tables.items():
         _take_repeated(entry, on_host[spec.name], wanted.placements[entry])
     blank = _place_others(match, wanted)
@@ -88,14 +91,16 @@ def _run_requests(
             arriving[entry] = tensor = placement.allocate(tensor, examples)
             if entry in match.grown and not entry.tensor.is_meta:  # its last rows stay
                 memory.copy_bits(local_tensor(entry.tensor).detach(), local_tensor(tensor))
-            if entry.tensor.device == placement.device:  # frees the old one now: both may not fit
+            # Now, if both may not fit: the old one is freed, or FSDP2 pads a copy of the new one.
+            is_padded = any(map(torch_private.fsdp_pads, entry.fsdp))
+            if entry.tensor.device == placement.device or is_padded:
                 entry.put(arriving.pop(entry))
                 tensor = entry.tensor
         targets += [part for _, part in parts_of(tensor, within=stored_box(entry, spec))]
     on_host = places.allocate(list(wanted.on_host.values()), devices.CPU)
     with Executor(wanted.requests, reading, progress, calculate) as executor:
         executor.run(wanted.requests, TensorSink(targets + on_host))
-    targets.clear()  # FSDP2 may pad or pin each shard into new memory
+    targets.clear()  # FSDP2 may pin each shard into new memory
     for entry in list(arriving):
         entry.put(arriving.pop(entry))
     return dict(zip(wanted.on_host, on_host))

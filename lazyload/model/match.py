@@ -8,11 +8,14 @@ from typing import Any, Callable, Collection, Mapping
 
 import torch
 
+from lazyload.core.expression import Expression
+from lazyload.formats.tensor_classes import Packed
 from lazyload.frameworks.base import Computed, Origin
 from lazyload.model.advice import advise
 from lazyload.model.extra_state import ExtraState, find_extra_states
 from lazyload.model.hooks import Hooks, find_hooks
 from lazyload.model.names import Names, Translation
+from lazyload.model.packed import unpack
 from lazyload.model.report import MAY_BE_MISSING, ROTARY_TABLES, LoadReport, mismatch, tolerate
 from lazyload.model.tensors import (
     HOOKS_MAY_MEND,
@@ -53,6 +56,7 @@ class Match:
     grown: set[ModelTensor]  # those of `loaded` of which the checkpoint has the first rows
     blank: list[ModelTensor]  # what the checkpoint lacks of these is to be initialised
     advise: Callable[[], str]  # on names that don't match
+    packed: list[ModelTensor]  # subclasses, in whose place the other fields have their parts
 
     @property
     def source(self) -> str:
@@ -78,6 +82,7 @@ def match_model(
     saved_states: Callable[[], Mapping[str, Any]],
     strict: bool,
     same_values: SameValues,
+    saved_packed: Mapping[Expression, Packed],
 ) -> Match:
     """Changes nothing in the model."""
     hooks, is_emptied = find_hooks(model), looks_emptied(model)
@@ -86,6 +91,11 @@ def match_model(
     specs = translation.specs
     found, untied = untie_different(model, found, specs, same_values)
     (named, tensors), left_untied = restore_declared(model, found, specs, same_values, is_emptied)
+    whole = named
+    packed: list[ModelTensor] = []
+    if saved_packed:
+        found = ModelTensors(named, tensors)
+        (named, tensors), specs, packed = unpack(found, specs, saved_packed, bool(hooks.prefixes))
     common = {name: entry for name, entry in named.items() if name in specs}
     loaded: dict[ModelTensor, TensorSpec] = {}
     long_tables, faults = {}, []
@@ -122,7 +132,7 @@ def match_model(
         for name, entry in (named.items() if hooks.prefixes else ())
         if name.startswith(hooks.rewriting if entry in loaded else hooks.prefixes)
     }
-    advice = partial(advise, names, named, stored, origin)
+    advice = partial(advise, names, whole, stored, origin)
     if faults or (strict and any(report)):
         step = _advise_on_faults(common, specs) if faults else advice()
         raise mismatch(origin.name, report, faults, f"{names.obstacle} {step}".lstrip())
@@ -154,6 +164,7 @@ def match_model(
         set(grown.values()),
         blank,
         advice,
+        packed,
     )
 
 

@@ -12,7 +12,7 @@ from lazyload.errors import UsageError
 from lazyload.frameworks import conventions
 from lazyload.model.extra_state import EXTRA_STATE
 from lazyload.runtime import torch_private
-from lazyload.runtime.dtensor import is_dtensor, local_tensor
+from lazyload.runtime.dtensor import local_tensor
 from lazyload.runtime.memory import is_backed, is_wrapper, may_overlap
 from lazyload.runtime.set_data import set_data
 
@@ -136,10 +136,6 @@ def find_tensors(model: nn.Module) -> ModelTensors:
             )
             named[name] = known or ModelTensor(name, tensor, [], COMPUTED)
     return ModelTensors(named, list(found.values()))
-
-
-def has_dtensors(tensors: ModelTensors) -> bool:
-    return any(is_dtensor(entry.tensor) for entry in tensors.every)
 
 
 def saved_prefix(module_name: str) -> str:

@@ -14,7 +14,6 @@ from lazyload.errors import UsageError
 from lazyload.formats.tree import key_text
 from lazyload.formats.tree.flatten import KeyPath
 from lazyload.model.tensors import find_tensors
-from lazyload.runtime.dtensor import is_dtensor
 
 _PLAIN = (
     *(type(None), int, float, complex, str, bytes, bytearray),
@@ -54,11 +53,7 @@ def leaves_of(state: Any) -> list[Leaf]:
     return [leaf for key, item in state.items() for leaf in _walk(item, (key,), state)]
 
 
-def holds_dtensors(leaves: Iterable[Leaf]) -> bool:
-    return any(is_dtensor(tensor) for leaf in leaves for tensor in _tensors_of(leaf))
-
-
-def _tensors_of(leaf: Leaf) -> Iterable[torch.Tensor]:
+def tensors_of(leaf: Leaf) -> Iterable[torch.Tensor]:
     if leaf.kind is Kind.MODULE:
         return [entry.tensor for entry in find_tensors(leaf.value).every]
     if leaf.kind is Kind.OPTIMIZER:

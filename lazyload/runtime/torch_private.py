@@ -237,7 +237,7 @@ def split_fsdp(model: torch.nn.Module, record: Any, leaving: Sequence[tuple[Any,
     groups = (vars(s).get("_fsdp_param_groups") or [s._fsdp_param_group] for s in states)
     (group,) = {g for own in groups for g in own if g and record in g.fsdp_params}
     other = copy(record)
-    other.all_gather_outputs = []
+    other.all_gather_outputs, other._orig_param_uid = [], id(other)
     group.fsdp_params.append(other)
     handle.remove()
     for each, own in ((record, [p for p in places if p not in leaving]), (other, leaving)):

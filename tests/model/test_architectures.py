@@ -24,6 +24,8 @@ def outputs(model):
     ids, random = torch.arange(3, 11)[None], torch.Generator().manual_seed(0)
     takes = inspect.signature(model.forward).parameters
     inputs = {key: ids for key in ("input_ids", "decoder_input_ids") if key in takes}
+    if config.model_type == "jamba":  # its two layers have no attention, which a cache needs
+        inputs["use_cache"] = False
     if main == "pixel_values" or config.model_type == "clip":
         inputs["pixel_values"] = torch.randn(1, 3, 224, 224, generator=random)
     elif main == "input_values":
@@ -55,6 +57,8 @@ def compare(cls, folder, lacking):
     expected = cls.from_pretrained(folder, dtype=torch.float32)
     model = sharded(type(expected), transformers.AutoConfig.from_pretrained(folder))
     assert lazyload.load_into(model, folder, strict=not lacking) == (lacking, [])
+    for parameter in expected.parameters():  # sums depend on strides and alignment, as in a file
+        parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
     own, theirs = tensors_of(model), tensors_of(expected)
     assert own.keys() == theirs.keys()
     assert [name for name in own if not torch.equal(own[name], theirs[name])] == lacking

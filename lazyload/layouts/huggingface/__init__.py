@@ -98,7 +98,7 @@ class HuggingFace(Layout):
     def read_shard(self, index: int) -> Shard:
         shards = []
         for name, file in zip(self._names, self.query.open_all(self.folder, self._names)):
-            shard = select(file, self._key_in(file))
+            shard = select(file, self._key_in(file), resolve=self.query.resolve)
             own = {k: v for k, v in shard.tensors.items() if self._weight_map.get(k, name) == name}
             shards.append(replace(shard, tensors=own))
         whole = unite(self.name, shards)
