@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from functools import lru_cache
+import sys
 from typing import TYPE_CHECKING, Any, Iterator
 
 if TYPE_CHECKING:
@@ -32,13 +32,13 @@ def frameworks_in(model: nn.Module) -> Iterator[tuple[str, Framework]]:
     """
     outer: tuple[str, ...] = ()
     for name, module in model.named_modules():
-        found = ("peft", "PeftModel") if "peft_config" in vars(module) else _base_of(type(module))
+        is_adapted = "peft_config" in vars(module) and "peft" in sys.modules
+        found = ("peft", "PeftModel") if is_adapted else _base_of(type(module))
         if found and not name.startswith(outer):
             outer += (name and f"{name}.",)
             yield outer[-1], _framework(*found, module)
 
 
-@lru_cache(maxsize=256)
 def _base_of(kind: type) -> tuple[str, str] | None:
     bases = ((base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__)
     return next(filter(FRAMEWORKS.__contains__, bases), None)

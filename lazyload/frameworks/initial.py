@@ -73,7 +73,8 @@ def by_building(
     """What only a constructor computes. The other parameters go to the meta device at once."""
     parameters = {n: p for n, p in model.named_parameters(remove_duplicate=False) if n in blanks}
     wanted = {(name.rpartition(".")[2], old.shape) for name, old in parameters.items()}
-    thread, found = threading.get_ident(), {}
+    thread = threading.get_ident()
+    found: dict[str, torch.Tensor] = {}
 
     def drop(module: nn.Module, key: str, tensor: Any) -> Any:
         is_kept = (key, tensor.shape) in wanted and not hasattr(module, "reset_parameters")

@@ -7,9 +7,6 @@ from functools import cached_property, partial
 from typing import Any, Callable, Iterator, Mapping
 
 import peft
-from peft.tuners.lora import LoraLayer
-from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
-from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
 
 from lazyload.core.expression import Expression
@@ -21,8 +18,12 @@ from lazyload.frameworks.initial import Blanks, Values
 from lazyload.frameworks.private_api import PrivateApi
 from lazyload.frameworks.wrappers import plain_names, stand_in
 
-_NAMES = {"peft.tuners.lora:LoraLayer.reset_lora_parameters": ("adapter_name", "init_lora_weights")}
-_WRAPPERS = (peft.PeftModel, BaseTuner, BaseTunerLayer, AuxiliaryTrainingWrapper)
+_NAMES = {
+    "peft.tuners.tuners_utils:BaseTunerLayer.adapter_layer_names": (),
+    "peft.utils.other:AuxiliaryTrainingWrapper": (),
+    "peft.tuners.lora:LoraLayer.reset_lora_parameters": ("adapter_name", "init_lora_weights"),
+}
+_WRAPPERS = ("PeftModel", "BaseTuner", "BaseTunerLayer", "AuxiliaryTrainingWrapper")
 _CHILDREN = ("base_model", "model", "base_layer", "token_adapter", "original_module")
 _COPY = re.compile(r"\.modules_to_save\.[^.]+(?=\.)")
 _DERIVED = re.compile(r"\.(lora_magnitude_vector|trainable_tokens_delta)\.")
@@ -55,7 +56,7 @@ class Peft(Framework):
         left = dict(blanks)
         for prefix, layer in self._layers():
             names = [n for n in left if n.startswith(f"{prefix}.lora_")]
-            if names and isinstance(layer, LoraLayer):
+            if names and _is_a(layer, "LoraLayer"):
                 own = {name[len(prefix) + 1 :]: left.pop(name) for name in names}
                 reset = partial(self._reset_lora, layer, own, lambda: stored(self._weight(layer)))  # noqa: B023
                 for name, values in initial.made_by(reset, layer, own, seed, prefix).items():
@@ -88,7 +89,8 @@ class Peft(Framework):
     @cached_property
     def _ties(self) -> dict[str, list[str]]:
         """For each of the base's names, all those of its tensor."""
-        state, groups = self._base.state, {}
+        state = self._base.state
+        groups: dict[int, list[str]] = {}
         firsts = {target: source for source, target in conventions.declared_ties(self._base.model)}
         for name in state:
             group = groups.setdefault(id(state.get(firsts.get(name, name), state[name])), [])
@@ -96,7 +98,7 @@ class Peft(Framework):
         return {name: group for group in groups.values() for name in group}
 
     def _layers(self) -> Iterator[tuple[str, Any]]:
-        return ((n, m) for n, m in self.model.named_modules() if isinstance(m, BaseTunerLayer))
+        return ((n, m) for n, m in self.model.named_modules() if _is_a(m, "BaseTunerLayer"))
 
     def _weight(self, layer: Any) -> str:
         return next(n for n, t in self.state.items() if t is layer.get_base_layer().weight)
@@ -187,8 +189,15 @@ class Peft(Framework):
                 base.weight = blank
 
 
-def _in_peft_wrapper(module: object) -> tuple[str, nn.Module] | None:
-    if not isinstance(module, _WRAPPERS):
+def _is_a(module: object, *names: str) -> bool:
+    """By name, so that this file can be imported beside a peft that `check` will turn down."""
+    return any(
+        b.__name__ in names and b.__module__.startswith("peft.") for b in type(module).__mro__
+    )
+
+
+def _in_peft_wrapper(module: Any) -> tuple[str, nn.Module] | None:
+    if not _is_a(module, *_WRAPPERS):
         return None
-    children = dict(module.named_children())  # type: ignore[attr-defined]
+    children = dict(module.named_children())
     return next(((name, children[name]) for name in _CHILDREN if name in children), None)

@@ -73,6 +73,8 @@ def stand_in(module: nn.Module, inside: Inside = in_torch_wrapper) -> Any:
             made[id(tensor)] = (
                 nn.Parameter(meta, False) if isinstance(tensor, nn.Parameter) else meta
             )
+            if not memory.is_wrapper(tensor):  # a quantizer's state_dict() may look at them
+                vars(made[id(tensor)]).update(vars(tensor))
         return made.get(id(tensor))
 
     def module_like(module: Any) -> Any:
@@ -80,7 +82,8 @@ def stand_in(module: nn.Module, inside: Inside = in_torch_wrapper) -> Any:
         if module is not None and id(module) not in made:
             kind = type(module)
             is_sharded = any(base.__name__ == "FSDPModule" for base in kind.__bases__)
-            twin = made[id(module)] = object.__new__(kind.__bases__[-1] if is_sharded else kind)
+            twin: nn.Module = object.__new__(kind.__bases__[-1] if is_sharded else kind)
+            made[id(module)] = twin
             for key, value in vars(module).items():
                 vars(twin)[key] = copy(value) if type(value) in (dict, OrderedDict, set) else value
             for table, like in (
@@ -94,6 +97,5 @@ def stand_in(module: nn.Module, inside: Inside = in_torch_wrapper) -> Any:
     return module_like(module)
 
 
-@lru_cache(maxsize=256)
 def _is_wrapper_class(kind: type) -> bool:
     return any(b.__name__ in WRAPPERS and b.__module__.startswith("torch.") for b in kind.__mro__)

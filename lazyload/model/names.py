@@ -53,10 +53,9 @@ class Names:
         """Each on a stand-in, with the plain prefix of its names."""
         found = []
         for prefix, real in frameworks_in(self._model):
-            framework = type(real)(stand_in(real.model))
             try:
-                framework.check()
-                found.append((self.plain(prefix), framework))
+                real.check()
+                found.append((self.plain(prefix), type(real)(stand_in(real.model))))
             except UsageError as error:
                 self.obstacle = f"{error} Until then, the model is filled as any module is."
         return found
@@ -119,7 +118,7 @@ class Names:
     def _map(
         self, read: Callable[[str], str], specs: TensorSpecs, origin: Origin
     ) -> tuple[dict[str, Any], list[tuple[str, Mapped]]]:
-        tensors = {name: spec.tensor for name, spec in specs.items()}
+        tensors: dict[str, Any] = {name: spec.tensor for name, spec in specs.items()}
         tensors, parts = renamed(tensors, {name: read(name) for name in tensors}), []
         for prefix, framework in self.frameworks:
             names = [name for name in tensors if name.startswith(prefix)]
