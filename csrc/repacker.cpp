@@ -77,6 +77,7 @@ void Repacker::put_part(Channel& channel, const Copy& copy, const u8* from, cons
 
 void Repacker::put_whole(Channel& channel, const Transform& transform, const u8* from,
                          const Rows& rows) {
+  if (rows.count == 1 && channel.put_transformed(transform, from, rows)) return;
   const u64 width = rows.run / transform.from_bytes;
   const bool is_spaced = rows.count > 1 && rows.from_stride != rows.run;
   const bool gathers = is_spaced && rows.run < kMinKernelRunBytes;

@@ -25,6 +25,8 @@ class Channel {
   virtual void put(const u8* from, const Rows& rows) = 0;
   // Puts one run, and continues `crc` over it.
   virtual u32 put_with_crc(u32 crc, const u8* from, const Rows& run);
+  // Puts one run through a transform, with no stage. False if this channel can't.
+  virtual bool put_transformed(const Transform&, const u8*, const Rows&) { return false; }
   virtual void end_chunk() { slot_.reset(); }
   // Returns once all that was put has arrived.
   virtual void drain() {}

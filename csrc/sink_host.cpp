@@ -12,6 +12,8 @@ constexpr u64 kStageBytes = 16 * KiB;  // stays in the first-level cache
 class HostChannel : public Channel {
  public:
   HostChannel(Ring& ring, bool transient) : Channel(ring, kStageBytes), transient_(transient) {}
+  // For `stream_wide`. A fence after each call would add a sixth to its time.
+  ~HostChannel() override { fence_streams(); }
 
   void put(const u8* from, const Rows& rows) override {
     u8* to = reinterpret_cast<u8*>(rows.to);
@@ -22,6 +24,15 @@ class HostChannel : public Channel {
   u32 put_with_crc(u32 crc, const u8* from, const Rows& run) override {
     if (transient_) return Channel::put_with_crc(crc, from, run);
     return crc32_copy(crc, reinterpret_cast<u8*>(run.to), from, run.run);
+  }
+
+  // A widening cast is bound by memory alone, so it reads and writes at the same time.
+  bool put_transformed(const Transform& transform, const u8* from, const Rows& run) override {
+    const auto stream_wide = kernels().stream_wide;
+    const bool widens = transform.from_bytes == 2 && transform.to_bytes == 4 && !transform.fixes;
+    if (transient_ || !widens || !stream_wide || run.run < kStageBytes / 4) return false;
+    stream_wide(reinterpret_cast<u8*>(run.to), transform.from, from, run.run / 2);
+    return true;
   }
 
  private:

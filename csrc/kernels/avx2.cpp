@@ -8,6 +8,7 @@ namespace lazyload {
 namespace {
 
 #define LAZYLOAD_VECTOR __attribute__((target("avx2,f16c")))
+#define LAZYLOAD_STREAM _mm256_stream_ps
 constexpr u64 kLanes = 8;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = u32 __attribute__((vector_size(4 * kLanes)));
@@ -74,7 +75,7 @@ LAZYLOAD_VECTOR inline void store_nibbles(u8* to, bool is_even_high, Words a, Wo
 }  // namespace
 
 const Kernels* avx2_kernels() {
-  static constexpr Kernels kKernels{"avx2", cast, largest, quantize};
+  static constexpr Kernels kKernels{"avx2", cast, largest, quantize, stream_wide};
   unsigned a, b, c = 0, d;
   __get_cpuid(1, &a, &b, &c, &d);  // older compilers know no "f16c"
   return __builtin_cpu_supports("avx2") && (c & bit_F16C) ? &kKernels : nullptr;

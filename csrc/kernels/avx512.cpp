@@ -7,6 +7,7 @@ namespace lazyload {
 namespace {
 
 #define LAZYLOAD_VECTOR __attribute__((target("avx512f,avx512bw")))
+#define LAZYLOAD_STREAM _mm512_stream_ps
 constexpr u64 kLanes = 16;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = u32 __attribute__((vector_size(4 * kLanes)));
@@ -85,7 +86,7 @@ LAZYLOAD_VECTOR inline void store_nibbles(u8* to, bool is_even_high, Words a, Wo
 }  // namespace
 
 const Kernels* avx512_kernels() {
-  static constexpr Kernels kKernels{"avx512", cast, largest, quantize};
+  static constexpr Kernels kKernels{"avx512", cast, largest, quantize, stream_wide};
   return __builtin_cpu_supports("avx512bw") ? &kKernels : nullptr;
 }
 

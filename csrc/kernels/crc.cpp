@@ -223,6 +223,12 @@ void stream_copy(u8* to, const u8* from, u64 nbytes) {
   std::memcpy(to + at, from + at, nbytes - at);
 }
 
+void fence_streams() {
+#if defined(__x86_64__)
+  _mm_sfence();
+#endif
+}
+
 u32 crc32_shift(u32 crc, u64 nbytes_after) {
   for (size_t bit = 0; nbytes_after != 0; ++bit, nbytes_after >>= 1) {
     if (nbytes_after & 1) crc = multiply(crc, kShifts[bit]);

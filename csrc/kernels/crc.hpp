@@ -12,6 +12,8 @@ u32 crc32_copy(u32 crc, u8* to, const u8* from, u64 nbytes);
 
 // memcpy for a destination that will not be read soon: large copies bypass the cache.
 void stream_copy(u8* to, const u8* from, u64 nbytes);
+// Makes this thread's stores that bypassed the cache visible to others.
+void fence_streams();
 
 // What a piece's CRC adds (by xor) to the CRC of a record that goes on for `nbytes_after`.
 u32 crc32_shift(u32 crc, u64 nbytes_after);

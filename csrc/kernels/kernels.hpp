@@ -57,6 +57,9 @@ struct Kernels {
   // Divides each run by its divisor, clamps, and rounds to nearest even.
   void (*quantize)(Code code, u8* to, Type type, const u8* from, u64 groups, u64 count,
                    const float* divisors);
+  // Casts 16-bit floats to float32 past the cache, and meanwhile fetches as many that follow them.
+  // Other threads see the result after a fence. Null where there are no such stores.
+  void (*stream_wide)(u8* to, Type from_type, const u8* from, u64 count) = nullptr;
 };
 
 const Kernels& scalar_kernels();

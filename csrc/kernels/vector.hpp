@@ -7,6 +7,7 @@
 //   most_of                   the largest of Words
 //   store_bytes               four Words, from -128 to 127, as bytes
 //   store_nibbles             their low nibbles, two to a byte
+// It may define LAZYLOAD_STREAM, an aligned store of Floats that bypasses the cache.
 #pragma once
 
 template <Type kType>
@@ -131,6 +132,27 @@ inline bool cast(Type to_type, u8* to, Type from_type, const u8* from, u64 count
                                from + whole * float_bytes(from_type), count - whole) &&
          fits;
 }
+
+#ifdef LAZYLOAD_STREAM
+template <Type kFrom>
+LAZYLOAD_VECTOR void stream_from(u8* to, const u8* from, u64 count) {
+  for (u64 n = 0; n < count; n += kLanes) {
+    __builtin_prefetch(from + 2 * (count + n), 0, 2);
+    LAZYLOAD_STREAM(reinterpret_cast<float*>(to) + n, load<kFrom>(from, n));
+  }
+}
+
+inline void stream_wide(u8* to, Type from_type, const u8* from, u64 count) {
+  const u64 gap = -reinterpret_cast<u64>(to) % sizeof(Floats);
+  const u64 head = gap % 4 ? count : std::min(count, gap / 4);
+  const u64 end = head + round_down(count - head, kLanes);
+  cast(Type::kFloat32, to, from_type, from, head);
+  const auto body =
+      from_type == Type::kFloat16 ? stream_from<Type::kFloat16> : stream_from<Type::kBfloat16>;
+  body(to + 4 * head, from + 2 * head, end - head);
+  cast(Type::kFloat32, to + 4 * end, from_type, from + 2 * end, count - end);
+}
+#endif
 
 inline void largest(u32* bits, Type type, const u8* from, u64 groups, u64 count) {
   with_type(type,

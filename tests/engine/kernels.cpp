@@ -22,6 +22,15 @@ int main(int, char** arguments) {
       const Type to = static_cast<Type>(std::stoi(arguments[4]));
       output.resize(1 + count * float_bytes(to));
       output.push_back(set->cast(to, &output[1], type, &input[1], count));
+      if (set->stream_wide && to == Type::kFloat32 && float_bytes(type) == 2) {
+        std::vector<u8> streamed(4 * count + 64);
+        for (const u64 offset : {0, 1, 4, 28, 60}) {
+          std::fill(streamed.begin(), streamed.end(), 7);
+          set->stream_wide(&streamed[offset], type, &input[1], count);
+          if (std::memcmp(&streamed[offset], &output[1], 4 * count)) return 1;
+          if (streamed[offset + 4 * count] != 7) return 1;
+        }
+      }
     } else if (std::string(arguments[2]) == "largest") {
       std::vector<u32> bits(count / std::stoul(arguments[4]));
       set->largest(bits.data(), type, &input[1], bits.size(), count / bits.size());

@@ -89,7 +89,8 @@ from benchmarks.measure import drop_half, measured, set_cache
 path = pathlib.Path(sys.argv[1])
 os.sched_getaffinity = lambda _: range(64)
 for dtype in (torch.float16, torch.bfloat16):
-    model = torch.nn.ParameterDict({"weight": torch.nn.Parameter(torch.zeros(64 << 20, dtype=dtype))})
+    weight = torch.nn.Parameter(torch.zeros(64 << 20, dtype=dtype))
+    model = torch.nn.ParameterDict({"weight": weight})
     lazyload.load_into(model, path)  # for its imports
     for cache in ("warm", "cold", "half"):
         set_cache(path, cache != "cold")
