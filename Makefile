@@ -10,7 +10,8 @@ NATIVE := setup.py $(CSRC)
 CXX_FILES := $(CSRC) $(wildcard tests/engine/*.cpp tests/engine/standin/*.cpp fuzz/*.cpp)
 
 .PHONY: demo demo-old test test-old test-slow test-programs test-lazy-minimum test-sat test-vllm \
-	test-transformers4 test-quantizers test-scripts gpu-test gpu lint benchmark fuzz minio
+	test-transformers4 test-quantizers test-scripts test-architectures gpu-test gpu lint \
+	benchmark benchmark-export fuzz minio
 
 demo: .venv/.installed
 	.venv/bin/python -m benchmarks.unchanged --cases capped
@@ -41,7 +42,7 @@ test-sat: .venv-sat/.installed
 	.venv-sat/bin/python -m pytest -m sat
 
 test-vllm: .venv-vllm/.installed
-	.venv-vllm/bin/python -m pytest -m vllm tests/integrations/test_vllm.py tests/test_released.py
+	.venv-vllm/bin/python -m pytest -m vllm tests/integrations/test_vllm.py tests/quantization tests/test_released.py
 
 test-transformers4: .venv-transformers4/.installed minio
 	.venv-transformers4/bin/python -m pytest tests/integrations tests/model/test_finetune.py
@@ -52,6 +53,9 @@ test-quantizers: .venv-quantizers/.installed
 
 test-scripts: .venv-scripts/.installed
 	.venv-scripts/bin/python -m pytest -m scripts tests/integrations/test_scripts.py
+
+test-architectures: .venv/.installed
+	.venv/bin/python -m pytest -n 2 -m architectures tests/quantization
 
 # Runs on the Python that already has a CUDA build of torch, and installs nothing.
 gpu-test:
@@ -79,6 +83,9 @@ lint: .venv/.installed
 benchmark: .venv/.installed
 	.venv/bin/pip install --quiet --editable '.[peers]'
 	.venv/bin/python -m benchmarks.suite
+
+benchmark-export: .venv-export/.installed
+	.venv-export/bin/python -m benchmarks.export
 
 # Needs clang with its sanitizer runtimes, and zlib's headers. Findings land in build/fuzz.
 fuzz: .venv/.installed
@@ -145,6 +152,13 @@ minio:
 	$(PYTHON) -m venv .venv-scripts
 	.venv-scripts/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1
 	.venv-scripts/bin/pip install --quiet sentence-transformers timm openai-whisper lightning --editable '.[test]'
+	touch $@
+
+# llm-compressor pins its own versions of transformers and compressed-tensors.
+.venv-export/.installed: pyproject.toml $(NATIVE)
+	$(PYTHON) -m venv .venv-export
+	.venv-export/bin/pip install --quiet torch==2.13.0
+	.venv-export/bin/pip install --quiet torch==2.13.0 llmcompressor==0.15.0 peft --editable .
 	touch $@
 
 # vLLM's published wheel, without the packages that only a GPU needs.

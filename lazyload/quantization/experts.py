@@ -13,9 +13,10 @@ afmoe cohere2_moe deepseek_v2 deepseek_v3 deepseek_v32 dots1 ernie4_5_moe exaone
 glm4_moe glm4_moe_lite glm4v_moe glm_moe_dsa hunyuan_v1_moe jamba llama4 llama4_text olmoe qwen2_moe
 qwen3_5_moe qwen3_5_moe_text qwen3_moe qwen3_next solar_open
 """
+_LIKE_MIXTRAL = ("minimax", "minimax_m2", "mixtral", "phimoe")
 PROJECTIONS = {
     **dict.fromkeys(_USUAL.split(), ("gate_proj", "up_proj", "down_proj")),
-    **dict.fromkeys(("minimax", "minimax_m2", "mixtral", "phimoe"), ("w1", "w3", "w2")),
+    **dict.fromkeys(_LIKE_MIXTRAL, ("w1", "w3", "w2")),
 }
 
 
@@ -41,7 +42,13 @@ def unfuse_experts(tensors: Tensors, model_type: str) -> dict[str, Expression]:
             for index, part in enumerate(parts):
                 geometry = Geometry(shape, strides, index * shape[0] * strides[0])
                 result[f"{block}.{expert}.{part}.weight"] = select(stack, geometry)
+    if model_type in _LIKE_MIXTRAL:  # fused experts come with the block's name in memory
+        return {_published(name): tensor for name, tensor in result.items()}
     return result
+
+
+def _published(name: str) -> str:
+    return name.replace(".mlp.router.", ".mlp.gate.").replace(".mlp.", ".block_sparse_moe.")
 
 
 def _is_turned(tensors: Tensors, block: str) -> bool | None:

@@ -32,13 +32,20 @@ FUSED_SETS = (
 # As they load these, transformers cuts, joins, permutes or ties linear layers, or renames them so
 # that `ignore` can't name them.
 _REARRANGED_NAMES = """
-axk2 cohere_asr_v2 cosmos3_edge cosmos3_omni d_fine deepseek_v4 dory ergo gradium_phonon_tts
-grounding-dino gte hrm_text hy_v4 hy_v4_vl hy_v4_vl_text ibert jina_embeddings_v3 lara_mini lw_detr
-mask2former maskformer minimax_m3_vl mistral_large4 mistral_large4_text mm-grounding-dino
-nemo_speechlm nomic_bert oneformer param2moe radio rf_detr sapiens2 sarvam_moe segformer swin
-timesfm2_5 zamba zamba2
+axk2 cohere_asr_v2 cosmos3_edge cosmos3_omni d_fine deepseek_v4 dory dots3_note ergo ernie4_5_vl_moe
+gradium_phonon_tts grounding-dino gte hrm_text hy_v4 hy_v4_vl hy_v4_vl_text ibert jina_embeddings_v3
+lara_mini lw_detr mask2former maskformer minimax_m3_vl mistral_large4 mistral_large4_text
+mm-grounding-dino nemo_speechlm nomic_bert oneformer ovis2_5 param2moe qianfan_ocr radio rf_detr
+sapiens2 sarvam_moe segformer step3p7 swin timesfm2_5 unlimited_ocr zamba zamba2
 """
 REARRANGED = frozenset(_REARRANGED_NAMES.split())
+# transformers 5 raises on these if weights are packed, mostly where it initialises `.weight`.
+_NEVER_PACKED_NAMES = """
+bailing_hybrid clvp falcon falcon_mamba glm5_next glm5_next_text gpt_bigcode kimi_linear kosmos-2
+longt5 mamba mamba2 modernbert modernbert-decoder modernvbert mt5 nanochat neomme olmo_hybrid pi05
+pix2struct pop2piano recurrent_gemma rwkv switch_transformers t5 udop umt5 xlstm
+"""
+NEVER_PACKED = frozenset(_NEVER_PACKED_NAMES.split())
 
 _TOWER = (
     r".*(vision|visual|image|video|audio|speech|projector|connector|resampler|qformer|merger"

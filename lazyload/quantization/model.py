@@ -66,6 +66,7 @@ def quantize_model(
         results.update(scheme.apply(name, tensor) if is_taken else {name: tensor})
     ignore = layers.ignore_list(left, weights)
     notes = [f"these layers are not quantized: {_by_reason(left)}"] if left else []
+    notes += _transformers_faults(scheme, model_type, weights)
     return QuantizedModel(results, scheme.config_entry(ignore), left, notes)
 
 
@@ -135,6 +136,17 @@ def _check_choice(refusal: str, weights: Tensors, left: Mapping[str, str]) -> No
             f"{refusal}: experts are quantized all together, and these can't be: "
             f"{_by_reason(experts)}. Of the schemes, fp8 takes any shape."
         )
+
+
+def _transformers_faults(scheme: CompressedScheme, model_type: str, weights: Tensors) -> list[str]:
+    """The folder is right in these cases, and other readers take it."""
+    if scheme.type == "int" and model_type in layers.NEVER_PACKED:
+        what = f"a {model_type} model"
+    elif scheme.group[0] > 1 and any(map(layers.EXPERT.fullmatch, weights)):
+        what = "most models' experts"
+    else:
+        return []
+    return [f"transformers 5.27 can't open {what} in {scheme.name}. For transformers, choose fp8"]
 
 
 def _by_reason(left: Mapping[str, str]) -> str:

@@ -1,0 +1,61 @@
+"""Each scheme's perplexity on published models, on the text of Python's own help topics."""
+
+from __future__ import annotations
+
+import math
+import shutil
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+
+import lazyload
+from benchmarks import report
+from lazyload.quantization.compressed import COMPRESSED_SCHEMES
+
+MODELS = ["EleutherAI/pythia-160m", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+WINDOW = 512
+
+
+def perplexity(folder: Path, windows: torch.Tensor) -> float:
+    """In float32, so that only the scheme rounds. The fp8 schemes round the activations too."""
+    model, keys = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
+    if any(keys.values()):
+        raise SystemExit(f"transformers did not open {folder} cleanly: {keys}")
+    with torch.no_grad():
+        losses = [float(model(each[None], labels=each[None]).loss) for each in windows]
+    return math.exp(sum(losses) / len(losses))
+
+
+def main() -> None:
+    parser = report.make_parser(__doc__)
+    parser.add_argument("--models", nargs="+", default=MODELS, help="names on the hub")
+    parser.add_argument(
+        "--windows", type=int, default=16, help=f"of {WINDOW} tokens, evenly spread"
+    )
+    options = parser.parse_args()
+    results: dict[str, dict[str, float]] = {}
+    for name in options.models:
+        source = Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+        ids = tokenizer(
+            "".join(topics[key] for key in sorted(topics)), return_tensors="pt"
+        ).input_ids
+        windows = ids[0].unfold(0, WINDOW, ids.shape[1] // options.windows)[: options.windows]
+        results[name] = {"original": perplexity(source, windows)}
+        with report.scratch(options) as folder:
+            for scheme in COMPRESSED_SCHEMES:
+                lazyload.convert(source, folder / "out", quantize=scheme)
+                results[name][scheme] = perplexity(folder / "out", windows)
+                shutil.rmtree(folder / "out")
+    rows = [[name, *(f"{value:.2f}" for value in own.values())] for name, own in results.items()]
+    report.print_table("Perplexity", [["model", "original", *COMPRESSED_SCHEMES], *rows])
+    report.finish(options, results)
+
+
+if __name__ == "__main__":
+    main()
