@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Iterator
+from typing import TYPE_CHECKING, Any, Iterator, Mapping
 
 from lazyload.api.arguments import (
     check_choice,
@@ -31,11 +31,13 @@ from lazyload.engine.staging import Block
 from lazyload.errors import CheckpointError, UsageError
 from lazyload.export.folders import open_adapter, open_model_folder
 from lazyload.export.layout import Exported
+from lazyload.export.skeleton import Skeleton
 from lazyload.layouts import open_components
 from lazyload.layouts.huggingface.diffusers import SeveralModels
 from lazyload.layouts.huggingface.files import TORCH_SUFFIXES
 from lazyload.planning.catalog import Catalog
 from lazyload.planning.omissions import log_omissions
+from lazyload.quantization.scheme import Tensors
 from lazyload.storage.base import Folder
 
 if TYPE_CHECKING:
@@ -148,13 +150,16 @@ def _open_models(
 def _export(source: Catalog, config: AnyPath | None, adapter: AnyPath | None) -> Catalog:
     layout = Exported(source)
     if config is not None:
-        layout.take_config(open_model_folder(parse_source(config)))
+        layout.take_config(open_model_folder(parse_source(config)), _describe_model)
     if adapter is not None:
-        opened = open_adapter(parse_source(adapter))
-        from lazyload.frameworks.skeleton import describe_model  # only now, since it takes torch
-
-        layout.merge(opened, describe_model)
+        layout.merge(open_adapter(parse_source(adapter)), _describe_model)
     return Catalog(source.path, layout, parse_rules(None))
+
+
+def _describe_model(config: Mapping[str, Any], tensors: Tensors) -> Skeleton | None:
+    from lazyload.frameworks.skeleton import describe_model  # most conversions never import torch
+
+    return describe_model(config, tensors)
 
 
 def _log_plan(conversion: Conversion, path: Path) -> None:

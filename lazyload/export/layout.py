@@ -12,7 +12,7 @@ from lazyload.core.text import name_tensors
 from lazyload.errors import CheckpointError
 from lazyload.export.folders import Adapter, ModelFolder
 from lazyload.export.lora import Merge
-from lazyload.export.names import Misfit, fit_names
+from lazyload.export.names import Misfit, OtherNames, fit_names
 from lazyload.export.settings import ADAPTER_CONFIG
 from lazyload.export.skeleton import HEAD, Skeleton, guess_skeleton
 from lazyload.formats.payload import Shard
@@ -34,7 +34,7 @@ from lazyload.quantization.packed import packed_names
 from lazyload.quantization.scheme import Tensors
 from lazyload.rules import Rule, RuleTable
 
-# Asks the framework about a config's model. It needs torch, so only a merge calls it.
+# Asks the framework about a config's model. It imports torch.
 Describe = Callable[[Mapping[str, Any], Tensors], "Skeleton | None"]
 
 _TOKENIZER = (
@@ -60,18 +60,11 @@ class Exported(Layout):
         self._model: ModelFolder | None = None
         self._adapter: Adapter | None = None
 
-    def take_config(self, model: ModelFolder) -> None:
+    def take_config(self, model: ModelFolder, describe: Describe) -> None:
         self._refuse_quantized("--config")
         if any(".experts.0." in name for name in model.reference):
             self._tensors = unfuse_experts(self._tensors, model.config["model_type"])
-        try:
-            names = fit_names(self._tensors, model.config, model.reference)
-        except Misfit as fault:
-            raise CheckpointError(
-                f"{self.name} does not fit the model in {model.folder.path}: {fault}. Pass the "
-                "config of the model that was trained, or mend the names with --rename, --exclude "
-                "or --key."
-            ) from None
+        names = self._fit(model, describe)
         if not model.reference:
             self.notes.append(
                 f"{model.folder.path} lists no weights, so the names were not compared with the "
@@ -174,6 +167,22 @@ class Exported(Layout):
         for dtype, _, own, *_ in self._tensors.values():
             nbytes[dtype] = nbytes.get(dtype, 0) + (own if dtype.kind == "float" else 0)
         return max(nbytes, key=nbytes.__getitem__)
+
+    def _fit(self, model: ModelFolder, describe: Describe) -> dict[str, str]:
+        """The framework is asked only where the answer would otherwise be no."""
+        try:
+            return fit_names(self._tensors, model.config, model.reference)
+        except Misfit as fault:
+            if isinstance(fault, OtherNames):
+                tensors = {new: self._tensors[old] for new, old in fault.names.items()}
+                skeleton = describe(model.config, tensors)
+                if skeleton and skeleton.is_filled:
+                    return fault.names
+            raise CheckpointError(
+                f"{self.name} does not fit the model in {model.folder.path}: {fault}. Pass the "
+                "config of the model that was trained, or mend the names with --rename, --exclude "
+                "or --key."
+            ) from None
 
     def _resize(self, before: Tensors, vocabulary: object) -> None:
         """An adapter may bring embeddings with more tokens, or fewer. No other shape may change."""

@@ -30,6 +30,12 @@ class Misfit(CheckpointError):
     """Holds only the fault. The caller knows the source and the config."""
 
 
+class OtherNames(Misfit):
+    """The tensors may yet be the model's, under names that only its framework knows."""
+
+    names: dict[str, str]  # the source's, by what is left of them without wrappers
+
+
 def without_wrappers(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
@@ -41,7 +47,11 @@ def fit_names(tensors: Tensors, config: Mapping[str, Any], reference: Reference)
         raise Misfit("it holds some tensors twice, inside a wrapper and outside it")
     shapes, text = {new: tensors[old].shape for new, old in plain.items()}, text_settings(config)
     if reference:
-        names = _fit_reference(shapes, text, reference)
+        try:
+            names = _fit_reference(shapes, text, reference)
+        except OtherNames as fault:
+            fault.names = {new: plain[old] for new, old in fault.names.items()}
+            raise
     else:
         names = _fit_sizes(shapes, text, str(config.get("architectures")))
     return {new: plain[old] for new, old in names.items()}
@@ -85,8 +95,12 @@ def _fit_reference(
             ]
         )
     ]
+    if len(faults) == 2:
+        fault = OtherNames("; ".join(faults))
+        fault.names = {name[len(prefix) :]: name for name in shapes}
+        raise fault
     if faults:
-        raise Misfit("; ".join(faults))
+        raise Misfit(*faults)
     return names
 
 
@@ -154,7 +168,7 @@ def _fit_sizes(
     if heads and "CausalLM" in architectures and not any(key.endswith("_config") for key in config):
         outside = [name for name in shapes if not name.startswith(heads[0][: -len(HEAD)])]
         raise Misfit(f"it also holds {name_tensors(outside)}")
-    if vocabulary and not tables:
+    if vocabulary and not tables and re.search("LM|Generation|None", architectures):
         raise Misfit(f"no matrix has a row for each of the {vocabulary:,} tokens of vocab_size")
     if width and not any(width in shape for shape in shapes.values()):
         raise Misfit(f"no tensor has the hidden_size, {width:,}")

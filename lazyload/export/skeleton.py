@@ -31,6 +31,7 @@ class Skeleton:
     # Parameters that are one. Each has its name in a file, whether or not the source stores it.
     ties: tuple[Mapping[str, str], ...] = ()
     rename: Callable[[str], str] = str  # what a parameter of an earlier version is called now
+    is_filled: bool = False  # whether the source has all of the model's tensors, and no other
 
 
 def guess_skeleton(tensors: Tensors, config: Mapping[str, Any]) -> Skeleton:

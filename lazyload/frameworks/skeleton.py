@@ -103,7 +103,9 @@ def _describe(model: Any, tensors: Tensors) -> Skeleton:
         for stored in [parameters[member] for member in tie if member in parameters][:1]:
             for member in tie:
                 parameters.setdefault(member, stored)
-    return Skeleton(parameters, tuple(ties.values()), rename)
+    shapes = {name: parameter.shape for name, parameter in parameters.items()}
+    is_filled = sources.keys() <= state.keys() and shapes == {n: t.shape for n, t in state.items()}
+    return Skeleton(parameters, tuple(ties.values()), rename, is_filled)
 
 
 def _assemble(

@@ -25,6 +25,7 @@ MODELS = {
     "llama": ("LlamaForCausalLM", {**TEXT, "attention_bias": True}),
     "tied": ("LlamaForCausalLM", {**TEXT, "tie_word_embeddings": True}),
     "gpt2": ("GPT2LMHeadModel", {"n_embd": 16, "n_layer": 2, "n_head": 2, "vocab_size": 40}),
+    "neox": ("GPTNeoXForCausalLM", TEXT),
     "mixtral": ("MixtralForCausalLM", EXPERTS),
     "square experts": ("MixtralForCausalLM", {**EXPERTS, "intermediate_size": 16}),
     "gpt-oss": ("GptOssForCausalLM", {**EXPERTS, "intermediate_size": 16, "head_dim": 4}),

@@ -97,6 +97,11 @@ def test_experts_that_stay_stacked_are_checked_by_their_size(tmp_path):
     assert "model.layers.0.mlp.experts.down_proj" in load(convert(tmp_path, state))
 
 
+def test_transformers_is_asked_about_layers_that_it_renames(tmp_path):
+    model = trained(tmp_path, "neox")
+    assert_opens_as(convert(tmp_path, wrapped(model, "model.")), model)
+
+
 def test_ranks_are_merged_unless_a_degree_is_given(tmp_path):
     model = trained(tmp_path)
     convert(tmp_path, model.state_dict(), world_size=2).rename(tmp_path / "split")
