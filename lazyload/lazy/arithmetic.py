@@ -139,7 +139,7 @@ def _extended(operator: str, dtype: torch.dtype, operands: list[Any], alpha: Any
     views = [own for own in operands if type(own) is View]
     first, known = views[0], devices.dtype_of(dtype)
     like = operations.like(first, dtype)  # torch lays the result out as its first tensor
-    terms = [
+    terms: list[Any] = [
         operations.permute_as(own, like).expression() if type(own) is View else own
         for own in operands
     ]

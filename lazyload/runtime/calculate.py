@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from itertools import repeat
 from operator import methodcaller
-from typing import Iterator, Sequence
+from typing import Any, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -59,7 +59,9 @@ def _work_out(node: Arithmetic, operands: Iterator[Tensor], result: Tensor) -> N
             staged, values[at] = at, _runs(next(operands))
             continue
         cast = methodcaller("to", torch_dtype(term.dtype, "A tensor"))
-        inputs = [map(cast, values[n]) if type(n) is int else repeat(n[0]) for n in term.inputs]
+        inputs: list[Iterator[Any]] = [
+            map(cast, values[n]) if isinstance(n, int) else repeat(n.value) for n in term.inputs
+        ]
         for spent in {n for n in term.inputs if type(n) is int and last_uses[n] == at}:
             del values[spent]
         if term.operator == "to":

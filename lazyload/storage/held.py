@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from dataclasses import replace
-from typing import Any, Callable
+from typing import Callable
 
 from lazyload.core.manifest import Source
 from lazyload.storage import storage_for
@@ -17,7 +17,7 @@ class HeldPath(str):
 
     fd: int
 
-    def __new__(cls, path: str) -> Any:
+    def __new__(cls, path: str) -> HeldPath:
         fd = os.open(path, os.O_RDONLY)
         self = super().__new__(cls, f"/proc/self/fd/{fd}")
         self.fd = fd
