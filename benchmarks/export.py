@@ -57,11 +57,13 @@ def export(way: str, folder: Path) -> None:
 
 
 def trial(way: str, root: str) -> dict[str, Any]:
-    export(way, Path(root, "small"))
-    imports_bytes = sampler.status()["VmHWM"]
+    """Only the ways that need torch get a first run, whose imports would outweigh the rest."""
+    if way.startswith(PEER) or way.endswith(ADAPTER):
+        export(way, Path(root, "small"))
+        shutil.rmtree(Path(root, "small", "out"))
     with measured() as result:
         export(way, Path(root, "large"))
-    return {**result, "whole_bytes": max(sampler.status()["VmHWM"], imports_bytes)}
+    return {**result, "whole_bytes": sampler.status()["VmHWM"]}
 
 
 def digest_of(folder: Path) -> int:
@@ -89,13 +91,13 @@ def main() -> None:
             set_cache(root / "large", warm=not options.cold)
             prime_memory(2 << 30)
             trials[way].append(in_fresh_process("benchmarks.export", TRIAL, way, root))
+            print(f"{way}: {trials[way][-1]['seconds']:.2f} s", file=sys.stderr)
             found = digest_of(root / "large" / "out")
             if digests.setdefault(way.replace(PEER, ""), found) != found:
                 raise SystemExit(f"{way}: the results differ.")
-            for name in SIZES:
-                shutil.rmtree(root / name / "out")
+            shutil.rmtree(root / "large" / "out")
     results = {way: report.summarize(runs) for way, runs in trials.items()}
-    rows = [["way", "seconds", "range", "x plain", "x its peer", "MiB in all", "beyond imports"]]
+    rows = [["way", "seconds", "range", "x plain", "x its peer", "MiB in all", "MiB it adds"]]
     for way, result in results.items():
         others = [results.get(other) for other in (PLAIN, PEER + way)]
         ratios = [f"{result['seconds'] / each['seconds']:.2f}" if each else "" for each in others]

@@ -34,9 +34,7 @@ def perplexity(folder: Path, windows: torch.Tensor) -> float:
 def main() -> None:
     parser = report.make_parser(__doc__)
     parser.add_argument("--models", nargs="+", default=MODELS, help="names on the hub")
-    parser.add_argument(
-        "--windows", type=int, default=16, help=f"of {WINDOW} tokens, evenly spread"
-    )
+    parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens, evenly spread")
     options = parser.parse_args()
     results: dict[str, dict[str, float]] = {}
     for name in options.models:

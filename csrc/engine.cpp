@@ -138,7 +138,9 @@ std::vector<Checksum> Engine::quantize(const std::vector<u64>& descriptors, Sink
   quantize(matrices, band_bytes, limit, sink, progress);
   // Rows that share scales are read once if they are held together, by fewer workers.
   tall_bytes = std::min(tall_bytes, large_bytes);
-  quantize(tall, tall_bytes, std::min<size_t>(limit, large_bytes / tall_bytes), sink, progress);
+  const u64 fitting = large_bytes / tall_bytes,
+            holders = fitting < 4 ? std::min<u64>(fitting, 2) : fitting / 2;
+  quantize(tall, tall_bytes, std::min<size_t>(limit, holders), sink, progress);
   // No page cache keeps what one band has fetched for the next, so these get few, large bands.
   quantize(refetched, large_bytes, std::min<size_t>(limit, 2), sink, progress);
   return crcs_.take_completed();

@@ -1,5 +1,7 @@
 #include "matrix.hpp"
 
+#include <sys/mman.h>
+
 #include <cmath>
 #include <cstring>
 
@@ -8,6 +10,7 @@ namespace {
 
 constexpr u64 kMatrixFields = 10, kPanelFields = 8;
 constexpr u64 kMaxRowsPerBand = 1024;
+constexpr u64 kMaxStageBytes = 512 * KiB;  // the codes of a usual band
 // A group that is not a whole row has this many columns, so any multiple of it is a clean cut.
 constexpr u64 kGroupColumns = 128;
 
@@ -68,7 +71,8 @@ class Output {
     const u64 bits = code_bits(matrix.code);
     while (!columns.empty()) {
       if (filled_bytes_ == 0) {
-        stage_bytes_ = std::min(left_bytes_, round_down(channel_.stage_bytes(), kGroupColumns));
+        stage_bytes_ = std::min(
+            {left_bytes_, kMaxStageBytes, round_down(channel_.stage_bytes(), kGroupColumns)});
         stage_ = channel_.stage(stage_bytes_);
       }
       const u64 part = std::min(columns.size(), (stage_bytes_ - filled_bytes_) * 8 / bits);
@@ -131,6 +135,14 @@ std::vector<Copy> Matrix::copies(Span some_rows, Span some_columns, u8* to,
     found.push_back(std::move(copy));
   }
   return found;
+}
+
+void Unmap::operator()(u8* data) const { munmap(data, nbytes); }
+
+BandMemory map_band(u64 nbytes) {
+  void* data = mmap(nullptr, nbytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED) throw std::bad_alloc();
+  return {static_cast<u8*>(data), {nbytes}};
 }
 
 std::vector<Matrix> decode_matrices(const std::vector<u64>& descriptors) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 
 #include "sink.hpp"
 
@@ -39,6 +40,14 @@ struct Band {
   const Matrix* matrix;
   Span rows;
 };
+
+// Where a band is gathered. It is mapped, since malloc would keep so large a block for each thread.
+struct Unmap {
+  u64 nbytes;
+  void operator()(u8* data) const;
+};
+using BandMemory = std::unique_ptr<u8, Unmap>;
+BandMemory map_band(u64 nbytes);
 
 // Each descriptor is the 64-bit fields
 //   rows, columns, type, code, group_rows, group_columns, values_to, scales_to, tag, n,

@@ -103,7 +103,7 @@ void Worker::process(const Schedule& schedule, const Chunk& chunk, Channel& into
 
 void Worker::process(const std::vector<Band>& bands, Span batch, u64 band_bytes) {
   if (!band_) {
-    band_.reset(new u8[band_bytes]);
+    band_ = map_band(band_bytes);
     band_channel_ = HostSink(true).open_channel(run_.ring);
   }
   const Matrix& matrix = *bands[batch.begin].matrix;

@@ -94,7 +94,7 @@ class Worker {
   Fetcher fetcher_;
   GpuReader gpu_reader_;
   Task task_;
-  std::unique_ptr<u8[]> band_;
+  BandMemory band_;
 };
 
 }  // namespace lazyload
