@@ -11,7 +11,7 @@ CXX_FILES := $(CSRC) $(wildcard tests/engine/*.cpp tests/engine/standin/*.cpp fu
 
 .PHONY: demo demo-old test test-old test-slow test-programs test-lazy-minimum test-sat test-vllm \
 	test-transformers4 test-quantizers test-scripts test-architectures gpu-test gpu lint \
-	benchmark benchmark-export fuzz minio
+	benchmark benchmark-export figures fuzz minio
 
 demo: .venv/.installed
 	.venv/bin/python -m benchmarks.unchanged --cases capped
@@ -57,10 +57,11 @@ test-scripts: .venv-scripts/.installed
 test-architectures: .venv/.installed
 	.venv/bin/python -m pytest -n 2 -m architectures tests/quantization
 
-# Runs on the Python that already has a CUDA build of torch, and installs nothing.
+# Runs on the Python that already has a CUDA build of torch, and installs nothing. The other
+# tests' fixtures are left out, since they need more than pytest.
 gpu-test:
 	$(PYTHON) setup.py --quiet build_ext --inplace --parallel 8
-	$(PYTHON) -m pytest tests/runtime/test_gpu.py
+	$(PYTHON) -m pytest --noconftest tests/runtime/test_gpu.py
 
 # The tests, then the peers that are installed: within ten minutes, and with no network.
 gpu: gpu-test
@@ -86,6 +87,13 @@ benchmark: .venv/.installed
 
 benchmark-export: .venv-export/.installed
 	.venv-export/bin/python -m benchmarks.export
+
+# Rewrites the docs' tables and the chart, or with ONLY="job turns" some of them. Keep the machine quiet.
+figures: .venv/.installed minio
+	for name in $$(.venv/bin/python -m benchmarks.figures --environments $(ONLY)); do \
+		$(MAKE) $$name/.installed; done
+	.venv/bin/pip install --quiet --editable '.[peers]'
+	.venv/bin/python -m benchmarks.figures $(ONLY)
 
 # Needs clang with its sanitizer runtimes, and zlib's headers. Findings land in build/fuzz.
 fuzz: .venv/.installed

@@ -15,7 +15,7 @@ OURS, THEIRS = "#1b7f5c", "#9aa3ad"
 
 def draw(results: dict[str, Any], path: Path) -> None:
     cases = {title: case for title, case in results.items() if "small" not in title}
-    names = [name for name in next(iter(cases.values())) if not name.startswith("limit")]
+    names = [name for name in next(iter(cases.values())) if not name.startswith("bare")]
     names = [name for name in names if "verify" not in name]
     figure = Figure(figsize=(1.5 + 2.6 * len(cases), 5.4), layout="constrained")
     grid = figure.subplots(2, len(cases), sharey=True, squeeze=False)

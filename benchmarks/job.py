@@ -98,7 +98,7 @@ def main() -> None:
     options = parse_arguments()
     with report.scratch(options) as folder:
         if options.checkpoint is None:
-            print("Generating a checkpoint with GLM-130B's layer shapes...", flush=True)
+            print("Generating a checkpoint with GLM-130B's layer shapes...", file=sys.stderr)
             glm.write_checkpoint(
                 folder, glm.shard_shapes(options.layers), options.saved or options.ranks
             )

@@ -19,7 +19,7 @@ import lazyload
 from benchmarks.measure import MIB
 
 Items = Iterable[Tuple[str, torch.Tensor]]
-DIRECT_READERS, DIRECT_READ_BYTES = 8, 4 * MIB
+DIRECT_READERS, DIRECT_READ_BYTES = 16, 2 * MIB  # as lazyload starts with
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Task:
     path: Path
     device: torch.device
     model: torch.nn.Module | None  # None: the results are kept, so they must own their memory
+    prepared: Any = None
 
     @property
     def keeps(self) -> bool:
@@ -38,6 +39,7 @@ class Loader:
     format: str
     modules: tuple[str, ...]  # imported before the clock starts
     read: Callable[[Task], Items]
+    prepare: Callable[[Task], Any] = lambda _: None  # before the clock starts
 
 
 def torch_load(path: Path, **options: Any) -> Any:
@@ -101,37 +103,48 @@ def _tensorizer(task: Task) -> Items:
         yield from file.items()
 
 
-def _direct_reads(task: Task) -> Iterator[tuple[str, torch.Tensor]]:
-    """The whole file, with nothing parsed or checked.
-
-    For the host it goes into fresh huge pages. For a GPU it goes into a few buffers and no further,
-    since a loader overlaps the copy with the reads.
-    """
-    nbytes, keeps = task.path.stat().st_size, task.device.type == "cpu"
-    capacity = nbytes + DIRECT_READ_BYTES if keeps else DIRECT_READERS * DIRECT_READ_BYTES
-    memory = mmap.mmap(-1, capacity, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+def _direct_memory(task: Task) -> mmap.mmap:
+    """New host tensors are fresh huge pages. Any other destination is a few buffers and no more,
+    since a loader overlaps its copy with the reads."""
+    is_whole = task.keeps and task.device.type == "cpu"
+    blocks = task.path.stat().st_size // DIRECT_READ_BYTES + 1 if is_whole else DIRECT_READERS
+    memory = mmap.mmap(-1, blocks * DIRECT_READ_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with suppress(OSError):  # not every kernel has huge pages
         memory.madvise(mmap.MADV_HUGEPAGE)
+    if not is_whole:
+        memory.write(bytes(len(memory)))
+    return memory
+
+
+def _direct_reads(task: Task) -> Iterator[tuple[str, torch.Tensor]]:
+    """The whole file, with nothing parsed or checked."""
+    nbytes, memory = task.path.stat().st_size, task.prepared
     view, fd = memoryview(memory), os.open(task.path, os.O_RDONLY | os.O_DIRECT)
 
     def read(offset: int) -> int:
-        at = offset % capacity
+        at = offset % len(view)
         return os.preadv(fd, [view[at : at + DIRECT_READ_BYTES]], offset)
 
     with ThreadPoolExecutor(DIRECT_READERS) as pool:
         assert sum(pool.map(read, range(0, nbytes, DIRECT_READ_BYTES))) == nbytes
     os.close(fd)
-    if keeps:
+    if task.keeps and task.device.type == "cpu":
         yield "file", torch.frombuffer(memory, dtype=torch.uint8, count=nbytes)
 
 
+def _pinned_memory(task: Task) -> tuple[torch.Tensor, torch.Tensor]:
+    source = torch.zeros(32 * MIB, dtype=torch.uint8, pin_memory=True)
+    target = torch.zeros(task.path.stat().st_size, dtype=torch.uint8, device=task.device)
+    torch.cuda.synchronize()
+    return source, target
+
+
 def _pinned_copy(task: Task) -> Items:
-    """As many bytes as the file has, from one pinned buffer."""
-    source = torch.empty(32 * MIB, dtype=torch.uint8, pin_memory=True)
-    target = torch.empty(task.path.stat().st_size, dtype=torch.uint8, device=task.device)
+    """As many bytes as the file has, from one pinned buffer into memory that exists."""
+    source, target = task.prepared
     for block in target.split(len(source)):
         block.copy_(source[: len(block)], non_blocking=True)
-    yield "file", target
+    return ()
 
 
 # The calls import their parts on first use, which is not to be timed. These are not among them.
@@ -168,6 +181,6 @@ LOADERS = {
     "tensorizer": Loader("tensorizer", ("tensorizer",), _tensorizer),
 }
 LIMITS = {
-    "limit: direct reads": Loader("pt", (), _direct_reads),
-    "limit: pinned copy": Loader("pt", (), _pinned_copy),
+    "bare direct reads": Loader("pt", (), _direct_reads, _direct_memory),
+    "bare pinned copy": Loader("pt", (), _pinned_copy, _pinned_memory),
 }

@@ -8,6 +8,7 @@ import os
 import platform
 import re
 import statistics
+import sys
 import tempfile
 from contextlib import contextmanager
 from importlib import metadata
@@ -16,7 +17,15 @@ from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence, TypeV
 
 from benchmarks.measure import MIB, ROOT
 
-PACKAGES = ("torch", "safetensors", "fastsafetensors", "runai-model-streamer", "tensorizer")
+PACKAGES = (
+    "torch",
+    "safetensors",
+    "fastsafetensors",
+    "runai-model-streamer",
+    "tensorizer",
+    "s3torchconnector",
+    "transformers",
+)
 OTHER = ", other checkout"
 T = TypeVar("T")
 
@@ -93,6 +102,10 @@ def hardware() -> dict[str, Any]:
     }
 
 
+def describe(machine: Mapping[str, Any]) -> str:
+    return ", ".join(f"{key}: {value or 'none'}" for key, value in machine.items())
+
+
 def summarize(trials: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """The median time, and the worst of every count of bytes."""
     seconds = [trial["seconds"] for trial in trials]
@@ -101,7 +114,8 @@ def summarize(trials: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def spread(summary: Mapping[str, Any]) -> str:
-    return f"{min(summary['all_seconds']):.2f}-{max(summary['all_seconds']):.2f}"
+    seconds = summary["all_seconds"]
+    return f"{min(seconds):.2f}-{max(seconds):.2f}" if len(seconds) > 1 else "one trial"
 
 
 def mib(nbytes: float) -> str:
@@ -147,7 +161,11 @@ def finish(options: argparse.Namespace, results: Any) -> None:
         header = ["case", "seconds", "other", "ratio", "MiB", "other"]
         print_table(f"This checkout beside {options.against}", [header, *_compared(results)])
     machine = hardware()
-    print("\n" + ", ".join(f"{key}: {value or 'none'}" for key, value in machine.items()))
+    print(f"\n{describe(machine)}", file=sys.stderr)
     if options.json:
         text = json.dumps({"hardware": machine, "results": results}, indent=1)
         options.json.write_text(f"{text}\n")
+
+
+if __name__ == "__main__":
+    print(describe(hardware()))

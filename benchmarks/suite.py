@@ -28,6 +28,7 @@ class Case(NamedTuple):
     destination: str
     cache: str
     dtype: str = "float16"  # the model's
+    busy_processes: int = 0
     delay_ms: int = 0
 
 
@@ -48,10 +49,34 @@ CASES = {
         )
         for ms in (1, 5, 20)
     },
+    **{
+        f"busy-{cache}": Case(
+            f"Into a {dtype} model beside 12 busy processes, {cache} cache",
+            "shard",
+            "cpu",
+            "model",
+            cache,
+            dtype,
+            12,
+        )
+        for cache, dtype in (("warm", "float16"), ("cold", "float16"), ("half", "bfloat16"))
+    },
     "small": Case("50,000 small tensors, warm cache", "small", "cpu", "new", "warm"),
     "gpu-warm": Case("To a GPU, warm cache", "shard", "cuda:0", "new", "warm"),
     "gpu-cold": Case("To a GPU, cold cache", "shard", "cuda:0", "new", "cold"),
 }
+# lazyload's time, or that of the way before ": ", is at most this multiple of another's.
+TARGETS = {
+    "new-warm": {"torch.load": 1 / 3, "safetensors, mmap": 2 / 3},
+    "new-cold": {"bare direct reads": 1 / 0.85},
+    "model-warm": {"safetensors, mmap": 1.3, "lazyload, verify=False: safetensors, mmap": 1.0},
+    "model-cold": {"Run:ai streamer": 0.9, "bare direct reads": 1.05},
+    "cast-bf16": {"safetensors, mmap": 1.0},
+    "cast-fp32": {"safetensors, mmap": 1.0},
+    "slow-20": {"Run:ai streamer": 0.75},
+    "small": {"torch.load": 1 / 4, "lazyload, safetensors: safetensors, mmap": 1.0},
+}
+FAR_BEHIND = 2.5  # a peer that takes this multiple of lazyload's time is not tried again
 COLUMNS = {
     "peak RSS": "rss_bytes",
     "anonymous": "anonymous_bytes",
@@ -88,11 +113,13 @@ def ways_of(case: Case, loaders: Iterable[str]) -> tuple[list[str], list[str]]:
         left_out = [
             n for n in loaders if not n.startswith(("lazyload", "Run:ai", "fastsafetensors"))
         ]
+    if case.busy_processes:  # only our memory is of interest
+        left_out = [name for name in loaders if name != "lazyload"]
     limits = []
-    if case.cache == "cold" and case.destination == "new":
-        limits.append("limit: direct reads")
+    if case.cache == "cold" and not (case.delay_ms or case.busy_processes):
+        limits.append("bare direct reads")
     if case.device != "cpu":
-        limits.append("limit: pinned copy")
+        limits.append("bare pinned copy")
     chosen = [name for name in loaders if name not in left_out]
     ours = [name for name in chosen if name.startswith("lazyload")]
     return ours, [*(name for name in chosen if name not in ours), *limits]
@@ -106,12 +133,16 @@ def run_case(
     started = time.monotonic()
     for repeat in range(repeats):
         if repeat and (time.monotonic() - started) / repeat * (repeat + 1) > seconds:
-            print(f"There was time for {repeat} of {repeats} rounds.")
+            print(f"There was time for {repeat} of {repeats} rounds.", file=sys.stderr)
             break
         for entrant in list(trials)[:: -1 if repeat % 2 else 1]:
             name, checkout = entrant
+            if repeat and not name.startswith("lazyload"):
+                first, ours = trials[entrant][0], trials[Entrant("lazyload")][0]
+                if first["seconds"] > FAR_BEHIND * ours["seconds"]:
+                    continue
             path = stem.with_suffix(f".{(LOADERS.get(name) or LIMITS[name]).format}")
-            arguments = name, path, *case[2:6]
+            arguments = name, path, *case[2:7]
             try:
                 trial = in_fresh_process("benchmarks.trial", *arguments, checkout=checkout)
             except ChildProcessError as error:
@@ -126,19 +157,28 @@ def run_case(
     return {entrant.label: report.summarize(runs) for entrant, runs in trials.items()}
 
 
-def print_case(title: str, results: dict[str, Any]) -> None:
+def print_case(case: Case, results: dict[str, Any]) -> None:
     rows: list[list[str]] = [["loader", "seconds", "range", "x lazyload", *COLUMNS]]
+    seconds = {name: result["seconds"] for name, result in results.items()}
     for name, result in results.items():
-        seconds = result["seconds"]
-        times = [f"{seconds:.3f}", report.spread(result)]
-        ratio = f"{seconds / results['lazyload']['seconds']:.2f}"
+        times = [f"{seconds[name]:.3f}", report.spread(result)]
+        ratio = f"{seconds[name] / seconds['lazyload']:.2f}"
         rows.append([name, *times, ratio, *(report.mib(result[key]) for key in COLUMNS.values())])
-    report.print_table(f"{title}. Memory is in MiB beyond the destination.", rows)
-    limits = [name for name in results if name in LIMITS]
-    if limits:
-        slower = max(limits, key=lambda name: results[name]["seconds"])
-        share = results[slower]["seconds"] / results["lazyload"]["seconds"]
-        print(f"\nlazyload has {share:.0%} of the speed of the slowest {slower}.")
+    report.print_table(f"{case.title}. Memory is in MiB beyond the destination.", rows)
+    targets = next((TARGETS[key] for key in TARGETS if CASES[key] == case), {})
+    if case.device != "cpu":
+        slower = max((name for name in seconds if name in LIMITS), key=seconds.__getitem__)
+        peers = [name for name in seconds if name in LOADERS and not name.startswith("lazyload")]
+        targets = {slower: 1 / 0.85, **dict.fromkeys(peers, 1.0)}
+    lines = []
+    for pair, most in targets.items():
+        ours, other = pair.split(": ") if ": " in pair else ("lazyload", pair)
+        if ours in seconds and other in seconds:
+            share = seconds[ours] / seconds[other]
+            verdict = "met" if share <= most else "**missed**"
+            lines.append(f"- {ours} / {other}: {share:.2f}. Target: {most:.2f} at most, {verdict}.")
+    if lines:
+        print("", *lines, sep="\n")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -159,10 +199,10 @@ def main() -> None:
         if all(find_spec(module.partition(".")[0]) for module in LOADERS[name].modules):
             loaders[name] = LOADERS[name]
         else:
-            print(f"{name} is not installed. `pip install '.[peers]'` adds it.")
+            print(f"{name} is not installed. `pip install '.[peers]'` adds it.", file=sys.stderr)
     cases = [CASES[key] for key in options.cases]
-    if not torch.cuda.is_available():
-        print("There is no GPU here, so only the CPU's cases run.")
+    if not torch.cuda.is_available() and any(case.device != "cpu" for case in cases):
+        print("There is no GPU here, so only the CPU's cases run.", file=sys.stderr)
         cases = [case for case in cases if case.device == "cpu"]
 
     makers = {
@@ -198,7 +238,7 @@ def main() -> None:
             except NoMount as reason:
                 print(f"\n{case.title}: skipped, since {reason}.")
                 continue
-            print_case(case.title, results[case.title])
+            print_case(case, results[case.title])
     report.finish(options, results)
     if options.chart:
         from benchmarks.chart import draw

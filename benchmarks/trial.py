@@ -1,4 +1,7 @@
-"""One loader on one file, in this fresh process: LOADER PATH DEVICE new|model warm|cold [DTYPE]."""
+"""One loader on one file, in this fresh process.
+
+LOADER PATH DEVICE new|model warm|cold|half [DTYPE [BUSY_PROCESSES]]
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ import importlib
 import json
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -14,8 +18,10 @@ import lazyload
 from benchmarks import glm
 from benchmarks.loaders import LIMITS, LOADERS, Task
 from benchmarks.measure import (
+    busy,
     cached_bytes,
     digest,
+    drop_half,
     measured,
     nbytes,
     prime_memory,
@@ -29,8 +35,9 @@ def main(
     path: Path,
     device: torch.device,
     into_model: bool,
-    warm: bool,
+    cache: str,
     dtype: str = "float16",
+    busy_processes: str = "0",
 ) -> None:
     loader = {**LOADERS, **LIMITS}[name]
     for module in loader.modules:
@@ -42,14 +49,18 @@ def main(
         model = glm.empty_model({key: t.shape for key, t in described.items()}, 1, 0, device)
         tensors = model.to(getattr(torch, dtype)).state_dict()
 
+    warm, task = cache != "cold", Task(path, device, model)
+    task = replace(task, prepared=loader.prepare(task))
     set_cache(path, warm)
     if device.type == "cpu":
         prime_memory(5 * path.stat().st_size // 2)
     if warm:  # again, since the kernel may have dropped some of it meanwhile
         set_cache(path, warm)
+    if cache == "half":
+        drop_half(path)
     cached = cached_bytes(path)
-    with sampled([os.getpid()]) as peaks, measured() as result:
-        for key, tensor in loader.read(Task(path, device, model)):
+    with busy(int(busy_processes)), sampled([os.getpid()]) as peaks, measured() as result:
+        for key, tensor in loader.read(task):
             if into_model:
                 tensors[key].copy_(tensor)
             else:
@@ -65,5 +76,5 @@ def main(
 
 
 if __name__ == "__main__":
-    name, path, device, destination, cache, *dtype = sys.argv[1:]
-    main(name, Path(path), torch.device(device), destination == "model", cache == "warm", *dtype)
+    name, path, device, destination, *others = sys.argv[1:]
+    main(name, Path(path), torch.device(device), destination == "model", *others)

@@ -7,6 +7,7 @@ import signal
 import threading
 from contextlib import contextmanager
 
+import journeys
 import pytest
 import torch
 from support import (
@@ -108,6 +109,7 @@ def test_memory_that_queued_work_still_uses(path, weights, monkeypatch, waits):
 
 def test_ctrl_c_ends_a_wait_for_queued_work(path, weights, monkeypatch):
     model, query = module_of(weights, "cuda"), torch.cuda.Stream.query
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 
     def interrupt_once_it_waits(stream):
         monkeypatch.undo()
@@ -245,16 +247,37 @@ def test_lazy_slices_land_on_the_gpu(path, weights, dtype):
 
 
 @needs_lazy_tensors
-def test_from_pretrained_to_the_gpu_equals_that_of_transformers(tmp_path):
-    transformers = pytest.importorskip("transformers")
-    pytest.importorskip("accelerate")
-    model_class = transformers.MixtralForCausalLM
-    sizes = {"hidden_size": 256, "intermediate_size": 96, "num_hidden_layers": 2}
-    model_class(transformers.MixtralConfig(**sizes)).save_pretrained(tmp_path)
-    options = {"dtype": torch.bfloat16, "device_map": "cuda"}
-    model = lazyload.from_pretrained(model_class, tmp_path, **options)
-    assert {tensor.device.type for tensor in model.parameters()} == {"cuda"}
-    assert_same(model.state_dict(), model_class.from_pretrained(tmp_path, **options).state_dict())
+def test_a_pretrained_model_loads_and_saves_as_with_transformers(tmp_path, monkeypatch):
+    journeys.load_and_save_a_pretrained_model(tmp_path, "cuda", monkeypatch)
+
+
+def test_a_script_under_run(tmp_path):
+    journeys.run_a_script(tmp_path, "cuda")
+
+
+def test_a_saved_run_resumes(tmp_path):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        journeys.save_and_resume_training(tmp_path, "cuda")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_a_transposed_tensor_goes_through_the_scratch(tmp_path, weights, dtype):
+    turned = {"w": weights["large"].t()}
+    with torch.cuda.stream(torch.cuda.Stream()):
+        loaded = lazyload.load_tp_checkpoint(save(turned, tmp_path / "a.pt"), dtype=dtype)
+    assert_same(loaded, {"w": turned["w"].to(dtype)})
+
+
+@needs_lazy_tensors
+def test_small_lazy_copies_inside_and_after_the_block(tmp_path):
+    weights = {str(n): random(2048, 768) for n in range(6)}
+    targets = {name: torch.zeros_like(weight, device="cuda") for name, weight in weights.items()}
+    with lazyload.lazy_state_dict(save(weights, tmp_path / "experts.pt")) as state:
+        for name in "012":
+            targets[name].copy_(state[name])
+    for name in "345":
+        targets[name].copy_(state[name])
+    assert_same(targets, weights)
 
 
 @pytest.mark.parametrize("location", [None, "cpu", "cuda", lambda storage, _: storage.cuda()])

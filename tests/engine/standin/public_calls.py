@@ -4,11 +4,13 @@ torch's part is a pointer, a device index and a stream, so CPU tensors play the 
 """
 
 import ctypes
+import importlib.util
 import os
 import signal
 import threading
 import time
 
+import journeys
 import pytest
 import torch
 from driver import cuda, report
@@ -348,6 +350,32 @@ def test_lazy_copies_of_an_expert_take_few_calls(tmp_path, monkeypatch, cores):
     assert_same(targets, weights)
 
 
+def test_a_saved_run_resumes(tmp_path):
+    before = calls("cuMemcpyDtoHAsync_v2")
+    journeys.save_and_resume_training(tmp_path, "cpu")
+    assert calls("cuMemcpyDtoHAsync_v2") > before
+
+
+def test_a_pretrained_model_loads_and_saves(tmp_path, monkeypatch):
+    journeys.load_and_save_a_pretrained_model(tmp_path, "cpu", monkeypatch)
+
+
+def test_a_script_under_run(tmp_path, path):
+    load(path)  # for the fixture, which counts this process's calls
+    preamble = f"""import atexit, sys
+sys.path.append({os.path.dirname(__file__)!r})
+from driver import cuda, report
+from lazyload.runtime import devices
+devices.cuda_target = lambda device: (0, 0)
+atexit.register(lambda: print(cuda.standin_calls(b"cuMemcpyHtoDAsync_v2") > 0, report()))
+"""
+    assert journeys.run_a_script(tmp_path, "cpu", preamble).split()[2:] == ["True"]
+
+
 # Left out where torch is too old, and not skipped: test_cuda.py takes any skip for a fault.
 test_lazy_slices_go_through_the_driver.__test__ = lazy.is_supported()
 test_lazy_copies_of_an_expert_take_few_calls.__test__ = lazy.is_supported()
+test_a_script_under_run.__test__ = lazy.is_supported()
+test_a_pretrained_model_loads_and_saves.__test__ = lazy.is_supported() and bool(
+    importlib.util.find_spec("transformers")
+)
