@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import inspect
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Callable, ClassVar, Collection, Dict, Iterator, Mapping, NamedTuple, Union
 
 import torch
 from torch import nn
 
 from lazyload import lazy
+from lazyload.core.dtypes import DType
 from lazyload.core.expression import Expression
 from lazyload.core.manifest import Shape
 from lazyload.engine.engine import ReadOptions
@@ -49,6 +52,15 @@ class Mapped(NamedTuple):
     head: Collection[str] = ()  # the stored names of a head that the model is without
     part: str = ""  # of a peft model: "base" or "adapter"
     derived: Collection[str] = ()  # they were computed from weights that this one replaces
+
+
+class Published(NamedTuple):
+    """The weights that a model's `save_pretrained` would write."""
+
+    stem: str  # of the files' names
+    models: Mapping[str, Mapping[str, torch.Tensor]]  # by subfolder
+    max_shard_size: int | str | None = None
+    index_metadata: Mapping[str, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -122,6 +134,23 @@ class Framework:
     def build_again(self) -> nn.Module:
         raise NotImplementedError
 
+    def quantized_state(self) -> tuple[Mapping[str, Any] | None, Mapping[str, str]]:
+        """What a quantizer saves in place of the state dict, if anything, and its metadata."""
+        return None, {}
+
+    def kept_wide(self, dtype: DType) -> Collection[str]:
+        """The modules that stay in float32 when the rest is cast."""
+        return ()
+
+    def publish(
+        self, tensors: dict[str, torch.Tensor], ties: Mapping[str, str], folder: Path
+    ) -> Published:
+        """Writes all but the weights into `folder`, and makes those from the state dict `tensors`.
+
+        `ties` gives each name the first one of its tensor. A save asks the model itself.
+        """
+        raise NotImplementedError
+
     def _has_all_layers(self, tensors: Tensors) -> bool:
         """Otherwise the rest is in another file, or under other names, and is not new."""
         others = [f".{name}" for name in tensors if name not in self.state]
@@ -133,6 +162,10 @@ class Framework:
             if not all(found) and (not any(found) or any(place in name for name in others)):
                 return False
         return len(others) < len(tensors)
+
+
+def default_shard_size(base: Any) -> int | str:
+    return inspect.signature(base.save_pretrained).parameters["max_shard_size"].default  # type: ignore[no-any-return]
 
 
 def count_fitting(tensors: Tensors, state: Mapping[str, torch.Tensor]) -> tuple[int, int]:

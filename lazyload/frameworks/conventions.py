@@ -36,3 +36,7 @@ def is_offloaded(module: nn.Module) -> bool:
     hook = vars(module).get("_hf_hook")
     hooks = getattr(hook, "hooks", [hook]) if hook else ()
     return bool(hooks) and any(getattr(each, "offload", False) is True for each in hooks)
+
+
+def tensor_parallel_degree(module: nn.Module) -> int:
+    return vars(module).get("_tp_size") or 1

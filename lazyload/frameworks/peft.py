@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import re
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, Callable, Iterator, Mapping
 
 import peft
+import torch
 from torch import nn
 
 from lazyload.core.expression import Expression
+from lazyload.core.patches import Patch
 from lazyload.errors import CheckpointError
 from lazyload.frameworks import conventions, framework_of, initial
-from lazyload.frameworks.base import Framework, Mapped, Origin, Tensors, renamed
+from lazyload.frameworks.base import Framework, Mapped, Origin, Published, Tensors, renamed
 from lazyload.frameworks.conversions import convert_lazily
 from lazyload.frameworks.initial import Blanks, Values
 from lazyload.frameworks.private_api import PrivateApi
 from lazyload.frameworks.wrappers import plain_names, stand_in
+from lazyload.layouts.huggingface.files import ADAPTER
 
 _NAMES = {
     "peft.tuners.tuners_utils:BaseTunerLayer.adapter_layer_names": (),
@@ -24,6 +28,7 @@ _NAMES = {
     "peft.tuners.lora:LoraLayer.reset_lora_parameters": ("adapter_name", "init_lora_weights"),
 }
 _WRAPPERS = ("PeftModel", "BaseTuner", "BaseTunerLayer", "AuxiliaryTrainingWrapper")
+_ADAPTER_STATE = Patch(peft.peft_model, "get_peft_model_state_dict")
 _CHILDREN = ("base_model", "model", "base_layer", "token_adapter", "original_module")
 _COPY = re.compile(r"\.modules_to_save\.[^.]+(?=\.)")
 _DERIVED = re.compile(r"\.(lora_magnitude_vector|trainable_tokens_delta)\.")
@@ -71,6 +76,25 @@ class Peft(Framework):
             own = {source: left[name] for name, source in wanted.items()}
             for source, values in self._base.initial_values(own, stored, seed):
                 yield from ((name, values) for name in wanted if wanted[name] == source)
+
+    def publish(
+        self, tensors: dict[str, torch.Tensor], ties: Mapping[str, str], folder: Path
+    ) -> Published:
+        """peft picks each adapter's tensors, and then gets none of them to write."""
+        models = {}
+
+        def take(
+            pick: Callable[..., Any], *arguments: Any, adapter_name: str, **options: Any
+        ) -> Any:
+            place = "" if adapter_name == "default" else adapter_name
+            models[place] = pick(*arguments, adapter_name=adapter_name, **options)
+            return {}
+
+        with _ADAPTER_STATE.applied(take):
+            self.model.save_pretrained(str(folder), state_dict=tensors, safe_serialization=True)
+        for place in models:
+            (folder / place / f"{ADAPTER}.safetensors").unlink()
+        return Published(ADAPTER, models)
 
     @cached_property
     def _base(self) -> Framework:

@@ -3,20 +3,31 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from copy import deepcopy
+from copy import copy, deepcopy
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Collection, Mapping
 
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch import nn
 
+from lazyload.core.dtypes import FLOAT16, DType
 from lazyload.core.expression import Expression
-from lazyload.errors import CheckpointError
-from lazyload.frameworks.base import Framework, Origin, Tensors, renamed
+from lazyload.errors import CheckpointError, UsageError
+from lazyload.frameworks.base import (
+    Framework,
+    Origin,
+    Published,
+    Tensors,
+    default_shard_size,
+    renamed,
+)
 from lazyload.frameworks.conversions import convert_lazily
 from lazyload.frameworks.private_api import PrivateApi
+from lazyload.frameworks.wrappers import stand_in
 
 _MODEL = "transformers.modeling_utils:PreTrainedModel"
 _LOADING = "transformers.core_model_loading"
@@ -32,6 +43,8 @@ _NAMES_5 = {
     "transformers.conversion_mapping:get_model_conversion_mapping": ("model",),
     f"{_LOADING}:rename_source_key": ("source_key", "weight_renamings", "weight_converters"),
     f"{_LOADING}:dot_natural_key": (),
+    f"{_LOADING}:revert_weight_conversion": ("model", "state_dict"),
+    f"{_MODEL}.save_pretrained": ("state_dict", "save_original_format"),
     f"{_LOADING}:WeightConverter.add_tensor": ("target_key", "source_key", "source_pattern"),
     f"{_LOADING}:WeightConverter.convert": ("layer_name", "model", "config"),
 }
@@ -104,6 +117,55 @@ class Transformers(Framework):
 
     def build_again(self) -> nn.Module:
         return type(self.model)(deepcopy(self.model.config))  # type: ignore[no-any-return]
+
+    def quantized_state(self) -> tuple[Mapping[str, Any] | None, Mapping[str, str]]:
+        quantizer = vars(self.model).get("hf_quantizer")
+        if not hasattr(quantizer, "get_state_dict_and_metadata") or "peft_config" in vars(
+            self.model
+        ):
+            return None, {}
+        for_safetensors = [True] if IS_VERSION_4 else []
+        if not quantizer.is_serializable(*for_safetensors):
+            raise UsageError(f"transformers can't save a model with a {type(quantizer).__name__}.")
+        return quantizer.get_state_dict_and_metadata(self.model, *for_safetensors)  # type: ignore[no-any-return]
+
+    def kept_wide(self, dtype: DType) -> Collection[str]:
+        lists = [
+            "_keep_in_fp32_modules_strict",
+            *(["_keep_in_fp32_modules"] if dtype is FLOAT16 else []),
+        ]
+        return [module for name in lists for module in getattr(self.model, name, None) or ()]
+
+    def publish(
+        self, tensors: dict[str, torch.Tensor], ties: Mapping[str, str], folder: Path
+    ) -> Published:
+        """A stand-in saves a number in place of each tensor, which shows what it keeps, and how."""
+        if not IS_VERSION_4:
+            self.check()
+        names, model = list(tensors), stand_in(self.model)
+        numbers = {name: torch.tensor([number]) for number, name in enumerate(names)}
+        for key in ("config", "generation_config"):
+            vars(model)[key] = copy(vars(model).get(key))
+        vars(model.config).pop("distributed_config", None)  # with it, ranks would gather and wait
+        vars(model).pop("hf_device_map", None)
+        vars(model).update(hf_quantizer=None, _tp_size=None, should_save_on_this_rank=bool)
+        how = {"safe_serialization": True} if IS_VERSION_4 else {"save_original_format": False}
+        model.save_pretrained(folder, state_dict={n: numbers[ties[n]] for n in names}, **how)
+        path, *others = list(folder.glob("*.safetensors")) or [None]
+        if others or not path:
+            raise UsageError(
+                f"A {type(model).__name__} has a way of its own to write its weights, which "
+                "lazyload can't follow. Nothing was saved. Use its save_pretrained, or name a file."
+            )
+        kept = sorted((int(number), name) for name, number in load_file(path).items())
+        path.unlink()
+        saved = {name: tensors[names[number]] for number, name in kept}
+        if not IS_VERSION_4 and path.stem == "model":
+            from transformers.core_model_loading import revert_weight_conversion
+
+            saved = revert_weight_conversion(model, saved)
+        size = default_shard_size(transformers.PreTrainedModel)
+        return Published(path.stem, {"": saved}, size, {"total_parameters": model.num_parameters()})
 
     def _names_4(self, saved: Collection[str]) -> dict[str, str]:
         model, prefix, names = self.model, f"{self.model.base_model_prefix}.", {}

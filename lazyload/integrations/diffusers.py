@@ -6,9 +6,9 @@ from typing import Any
 
 from diffusers.models import modeling_utils
 
+from lazyload.core.patches import Patch, unpatched
 from lazyload.frameworks.private_api import PrivateApi
 from lazyload.integrations.loader import Loader
-from lazyload.integrations.patches import Patch, unpatched
 from lazyload.integrations.weights import Weights
 from lazyload.lazy.state_dict import materialize_model
 from lazyload.lazy.tensor import AssigningData

@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any, Callable, ContextManager, Mapping, Sequence
 
 from lazyload.core import totals
+from lazyload.core.patches import Patch, Replacement, by_name, unpatched
 from lazyload.core.text import log
 from lazyload.errors import UsageError
 from lazyload.frameworks.private_api import PrivateApi, require
-from lazyload.integrations.patches import Patch, Replacement, by_name, unpatched
 from lazyload.integrations.weights import Weights
 
 

@@ -12,10 +12,10 @@ import torch
 from transformers import modeling_utils
 from transformers.utils import hub
 
+from lazyload.core.patches import Patch, Replacement, by_name, patch_of, unpatched
 from lazyload.formats import open_file
 from lazyload.frameworks.private_api import PrivateApi
 from lazyload.integrations.loader import Loader
-from lazyload.integrations.patches import Patch, Replacement, by_name, patch_of, unpatched
 from lazyload.integrations.stub_snapshot import download
 from lazyload.integrations.weights import Weights
 from lazyload.lazy.state_dict import materialize_model

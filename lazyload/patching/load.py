@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, Any, Callable
 from lazyload.api.arguments import parse_reading, parse_source
 from lazyload.api.options import Options, ReadingOptions, takes
 from lazyload.core.manifest import Source
+from lazyload.core.patches import patch_of
 from lazyload.core.text import log, printable
 from lazyload.errors import CheckpointError, RemoteError, UsageError
 from lazyload.formats import HEAD_BYTES, open_file, safetensors, torch_legacy, torch_zip
-from lazyload.integrations.patches import patch_of
 from lazyload.layouts import open_layout
 from lazyload.layouts.base import Layout, Query
 from lazyload.layouts.single import SingleFile

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, Callable, Iterator
 from lazyload.core import totals
 from lazyload.core.collector import collector_paused
 from lazyload.core.limits import MIN_STREAMED_BYTES
+from lazyload.core.patches import patch_of
 from lazyload.core.text import log, printable, size
 from lazyload.errors import CheckpointError
-from lazyload.integrations.patches import patch_of
 
 if TYPE_CHECKING:
     from lazyload.api.options import Options

@@ -17,8 +17,8 @@ from functools import lru_cache
 from typing import Any, ContextManager, Iterator
 
 from lazyload.core.limits import MIN_STREAMED_BYTES
+from lazyload.core.patches import patch_of
 from lazyload.errors import CheckpointError, UsageError
-from lazyload.integrations.patches import patch_of
 
 OWN_FILES = "/proc/self/fd"
 

@@ -9,7 +9,7 @@ from typing import Any, Iterator
 import torch
 from torch.nn.modules import module as hooks
 
-from lazyload.integrations.patches import Patch
+from lazyload.core.patches import Patch
 from lazyload.lazy.assignment import allow_assignment
 from lazyload.lazy.joint import finish_checksums
 from lazyload.lazy.materialize import materialize

@@ -21,10 +21,10 @@ from lazyload import lazy
 from lazyload.core import totals
 from lazyload.core.collector import collector_paused
 from lazyload.core.manifest import Source
+from lazyload.core.patches import by_name, patch_of
 from lazyload.core.text import log, name_tensors, printable, size
 from lazyload.core.views import Geometry
 from lazyload.errors import CheckpointError
-from lazyload.integrations.patches import by_name, patch_of
 from lazyload.lazy.buffer import Buffer
 from lazyload.patching.storages import NotStreamable, SavedStorage, read_storages
 from lazyload.patching.tensors import Tensors, empty_storage, lazy_tensor

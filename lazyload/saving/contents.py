@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import tempfile
-from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Mapping
@@ -13,7 +12,6 @@ import torch
 from lazyload import lazy
 from lazyload.core.expression import Expression
 from lazyload.engine.engine import ReadOptions
-from lazyload.frameworks import saved_tmp
 from lazyload.frameworks.base import Framework
 from lazyload.layouts.huggingface.files import MODEL
 from lazyload.lazy.expressions import expression_of, lazy_tensors
@@ -43,10 +41,8 @@ def pretrained_contents(
     """
     given = lazy_tensors(tensors, reading) if lazy.is_supported() else dict(real)
     known = {id(given[name]): tensor for name, tensor in tensors.items()}
-    groups = defaultdict(list)
-    for name, tensor in tensors.items():
-        groups[id(tensor)].append(name)
-    ties = [names for names in groups.values() if len(names) > 1]
+    first: dict[int, str] = {}
+    ties = {name: first.setdefault(id(tensor), name) for name, tensor in tensors.items()}
 
     def expression(name: str, tensor: torch.Tensor) -> Expression:
         found = known.get(id(tensor)) or expression_of(tensor)
@@ -57,7 +53,7 @@ def pretrained_contents(
 
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        published = saved_tmp.publish(framework, dict(given), ties, folder)
+        published = framework.publish(dict(given), ties, folder)
         paths = sorted(path for path in folder.rglob("*") if path.is_file())
         side_files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
     stem, models, max_shard_size, index_metadata = published

@@ -20,7 +20,7 @@ from lazyload.engine.progress import Progress
 from lazyload.errors import UsageError
 from lazyload.formats.pickler import TensorRef, ordered
 from lazyload.formats.torch_writer import TorchWriter
-from lazyload.frameworks import framework_of, saved_tmp
+from lazyload.frameworks import framework_of
 from lazyload.frameworks.base import Framework
 from lazyload.frameworks.wrappers import unwrap
 from lazyload.layouts.huggingface.files import TORCH_SUFFIXES
@@ -62,7 +62,7 @@ def save_state(
     framework = framework_of(unwrap(state)) if isinstance(state, nn.Module) else None
     metadata: Mapping[str, str] = {}
     if framework and not options.is_file:
-        own, metadata = saved_tmp.saved_state(framework)
+        own, metadata = framework.quantized_state()
         snapshot = take_snapshot(own) if own else snapshot
     _check(snapshot, options)
     found, is_first = snapshot.tensors, exchange.index == 0
@@ -136,7 +136,7 @@ def _plan_folder(
     contents: Contents, framework: Framework | None, options: SaveOptions, is_first: bool
 ) -> Files:
     dtype = options.target.dtype
-    wide = saved_tmp.kept_wide(framework, dtype.name) if framework and dtype else ()
+    wide = framework.kept_wide(dtype) if framework and dtype else ()
     transform_folder(contents, options.target, wide, is_first)
     default = options.parse_size(contents.max_shard_size) if contents.max_shard_size else None
     return folder_of(options.path, contents, options.max_shard_bytes or default)

@@ -16,6 +16,7 @@ from lazyload.errors import UsageError
 from lazyload.formats.pickler import MAX_INTEGER_BITS, Call, Global, TensorRef, ordered
 from lazyload.formats.tree import key_text
 from lazyload.formats.tree.flatten import KeyPath
+from lazyload.frameworks import conventions
 from lazyload.frameworks.wrappers import plain_names
 from lazyload.resume.optimizer import GROUPS, STATE
 from lazyload.resume.stateful import OPTIONAL_KEYS
@@ -120,7 +121,14 @@ class _Walk:
         return ordered(items, torch_private.versions_attribute(saved) if saved else None)
 
     def _module_state(self, module: nn.Module, path: KeyPath) -> Mapping[str, Any]:
-        self.snapshot.has_dtensors |= any(map(is_dtensor, module.parameters()))
+        has_dtensors = any(map(is_dtensor, module.parameters()))
+        self.snapshot.has_dtensors |= has_dtensors
+        if not has_dtensors and max(map(conventions.tensor_parallel_degree, module.modules())) > 1:
+            raise _refusal(
+                path,
+                "is split among ranks as plain tensors, which don't say what part each is",
+                "Use its save_pretrained, or a transformers that splits it into DTensors.",
+            )
         if any(type(each).__name__ == "FullyShardedDataParallel" for each in module.modules()):
             raise _refusal(
                 path,
