@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
 import re
 from contextlib import suppress
@@ -42,7 +43,8 @@ class Destination:
 
     @property
     def work_folder(self) -> Path:
-        prefix = f".{self.path.name[:200]}" if self.is_file else ""
+        name = os.fsencode(self.path.name)[:200].decode(errors="ignore")
+        prefix = f".{name}" if self.is_file else ""
         return self.folder / f"{prefix}{WORK_FOLDER}"
 
     @property
@@ -74,9 +76,11 @@ class Destination:
     def _earlier_in(self, folder: Path, stem: str, keep: Collection[Path]) -> Iterator[Path]:
         """Of another library's names and of other steps, only files that lazyload wrote."""
         weights, stems, replaces_others = set(), {stem}, not self.keeps_others
+        # Rank files have no stem. They are a model's, which an adapter does not replace.
+        own = (stem, None) if replaces_others or stem in (MODEL, DIFFUSERS) else (stem,)
         for path in set(folder.glob("*")) - {self.folder / name for name in self.side_files}:
             match = _WEIGHTS.fullmatch(path.name)
-            if match and (match[1] in (None, stem) or (replaces_others and read_stamp(path))):
+            if match and (match[1] in own or (replaces_others and read_stamp(path))):
                 weights.add(path)
                 stems.add(match[1] or stem)
         steps = {(self.folder / name).parent for name in self.weights}

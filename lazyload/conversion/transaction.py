@@ -15,7 +15,7 @@ from typing import Callable, Iterator
 
 from lazyload.conversion.destination import Destination, file_state
 from lazyload.conversion.switch import switch, sync_parents
-from lazyload.conversion.work_folder import FINISHED, LOCK, PARTIAL, WorkFolder
+from lazyload.conversion.work_folder import DISPLACED, FINISHED, LOCK, PARTIAL, WorkFolder
 from lazyload.core.limits import MIB
 from lazyload.core.manifest import Source
 from lazyload.core.text import listing, size
@@ -127,6 +127,9 @@ class Transaction:
                     "program or by a process of this job whose source has other values. Give all "
                     "processes one source, and run the same command again."
                 )
+            for name, path in moves.items():
+                with suppress(OSError):  # a private file stays so
+                    shutil.copymode(folder / name, path)
             outgoing = [str(path.relative_to(folder)) for path in earlier]
             if destination.is_file:
                 self._rename(moves, [])
@@ -141,7 +144,7 @@ class Transaction:
         """Old weights go first and new ones come last, so none loads with the wrong config."""
         folder = self.destination.folder
         for path in earlier:
-            os.replace(path, self.work.new_path(".old"))  # deleting takes long, so it comes later
+            os.replace(path, self.work.new_path(DISPLACED))  # deleting is slow, so it comes later
             with suppress(OSError):  # unless it is empty now
                 path.parent.rmdir()
         for name, path in moves.items():

@@ -19,6 +19,7 @@ from lazyload.conversion.switch import finish_switch
 from lazyload.errors import CheckpointError
 
 MUTEX, CLAIM, LOCK, PARTIAL, FINISHED = "mutex", ".claim", ".lock", ".part", ".done"
+DISPLACED = ".old"
 ABANDONED_SECONDS, STALE_SECONDS, POLL_SECONDS = 0.3, 10, 0.01
 MAX_ATTEMPTS = 200
 
@@ -57,7 +58,7 @@ class WorkFolder:
                 with suppress(OSError), self.lock(MUTEX):
                     claim.unlink(missing_ok=True)
                     if not self._claims():
-                        self._leave(has_succeeded, made)
+                        self._leave(has_succeeded, keep_finished, made)
 
     def new_path(self, suffix: str, prefix: str = "") -> Path:
         return self.path / f"{prefix}{uuid.uuid4().hex}{suffix}"
@@ -107,11 +108,13 @@ class WorkFolder:
                     return held.pop_all()
         raise FileNotFoundError(f"{self.path} can't be made")
 
-    def _leave(self, has_succeeded: bool, made: list[Path]) -> None:
-        """After an error the folder stays, if there may be something to resume."""
+    def _leave(self, has_succeeded: bool, keep_finished: bool, made: list[Path]) -> None:
+        """After an error the folder stays, if there may be something to resume or to rescue."""
         finish_switch(self.path)
-        _remove(path for path in self._files() if has_succeeded or path.suffix == LOCK)
-        if has_succeeded or not self.was_interrupted:
+        is_needed = keep_finished or any(path.suffix == DISPLACED for path in self._files())
+        is_kept = is_needed and not has_succeeded
+        _remove(path for path in self._files() if not is_kept or path.suffix == LOCK)
+        if not (is_kept and self.was_interrupted):
             (self.path / MUTEX).unlink(missing_ok=True)
             for folder in [self.path] if has_succeeded else [self.path, *made]:
                 folder.rmdir()

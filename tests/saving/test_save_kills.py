@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from support import in_tmpfs, load, python
 
 import lazyload
+from lazyload.conversion.transaction import Transaction
 
 NAMES = [f"w{number}" for number in range(4)]
 
@@ -110,6 +111,25 @@ def test_a_file_system_without_links(tmp_path, monkeypatch):
         save_version(tmp_path / "folder", version)
         assert version_at(tmp_path / "folder") == version
     assert_no_remains(tmp_path / "folder")
+
+
+@pytest.mark.parametrize("name", ["a.pt", "folder"])
+@pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space"), KeyboardInterrupt()])
+def test_a_commit_that_fails_gives_the_space_back(tmp_path, monkeypatch, name, error):
+    def fail(source, target):
+        if not str(target).endswith(".done"):
+            monkeypatch.undo()
+            raise error
+        os.rename(source, target)
+
+    save_version(tmp_path / name, 0)
+    monkeypatch.setattr(os, "replace", fail)
+    if name == "folder":  # the index is written last, when the weights are finished
+        monkeypatch.setattr(Transaction, "_copy", lambda *_: fail(None, ""))
+    with pytest.raises((lazyload.CheckpointError, KeyboardInterrupt)):
+        save_version(tmp_path / name, 2)
+    assert version_at(tmp_path / name) == 0
+    assert_no_remains(tmp_path / name)
 
 
 FULL = """
