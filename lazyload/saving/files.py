@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,8 @@ from lazyload.formats.writers import SafetensorsWriter, Writer
 from lazyload.layouts.huggingface.files import ADAPTER, index_file
 from lazyload.saving.agreement import digest
 from lazyload.saving.contents import Contents
+
+MODEL_CARD = "README.md"
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ def folder_of(path: Path, contents: Contents, max_bytes: int | None) -> Files:
     """As the libraries do, it writes no index for one file. peft reads none at all."""
     stem, writers = contents.stem, {}
     destination = Destination(path, False, {}, dict(contents.side_files), keeps_others=True)
+    if os.path.lexists(path / MODEL_CARD):  # its author's text is worth more than peft's template
+        destination.side_files.pop(MODEL_CARD, None)
     for folder, tensors in contents.models.items():
         files = split_into_files(tensors, max_bytes, stem) if max_bytes and stem != ADAPTER else {}
         if len(files) > 1:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,17 +13,19 @@ from torch import nn
 from lazyload.conversion.write import stream_tensors
 from lazyload.core.collector import collector_paused
 from lazyload.core.expression import Expression
-from lazyload.core.text import name_tensors
+from lazyload.core.text import log, name_tensors
 from lazyload.distributed.exchange import Exchange
 from lazyload.engine.engine import ReadOptions
 from lazyload.engine.progress import Progress
-from lazyload.errors import UsageError
+from lazyload.errors import CheckpointError, UsageError
 from lazyload.formats.pickler import TensorRef, ordered
 from lazyload.formats.torch_writer import TorchWriter
 from lazyload.frameworks import framework_of
 from lazyload.frameworks.base import Framework
 from lazyload.frameworks.wrappers import unwrap
-from lazyload.layouts.huggingface.files import TORCH_SUFFIXES
+from lazyload.layouts import open_layout
+from lazyload.layouts.base import Query
+from lazyload.layouts.huggingface.files import ADAPTER, TORCH_SUFFIXES
 from lazyload.lazy.expressions import read_options_of
 from lazyload.planning.specs import Target
 from lazyload.runtime.calculate import calculate
@@ -84,6 +86,8 @@ def save_state(
             files = _plan_folder(replace(contents, metadata=metadata), framework, options, is_first)
     force = options.force or options.is_file
     write_files(files, Writing(exchange, reading, spans_hosts, force, options.progress), cleanup)
+    if is_first and options.force:
+        _warn_if_hidden(files)
     return [files.destination.folder / name for name in files.writers]
 
 
@@ -106,6 +110,21 @@ def _check(snapshot: Snapshot, options: SaveOptions) -> None:
         )
     if options.is_file and options.max_shard_bytes:
         raise UsageError(f"max_shard_size needs a folder, and {options.path.name} is one file.")
+
+
+def _warn_if_hidden(files: Files) -> None:
+    """`force` leaves other families' files alone, and a load may take those first."""
+    for name, stem in files.destination.stems.items():
+        folder = files.destination.folder / name
+        with suppress(CheckpointError):  # a load will then say so itself
+            layout = open_layout(str(folder), Query())
+            if stem != ADAPTER and (layout.stem, Path(layout.name)) != (stem, folder):
+                log.warning(
+                    "%s also holds an earlier checkpoint (%s), which lazyload would load in place "
+                    "of the one just saved. Move that away.",
+                    folder,
+                    layout.family,
+                )
 
 
 def _settings(options: SaveOptions) -> dict[str, str]:

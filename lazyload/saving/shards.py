@@ -84,8 +84,10 @@ def grid(outer: Box, inner: Sequence[Box]) -> Iterator[Box]:
 
 def _values_of(name: str, tensor: Any) -> tuple[Expression, Hashable]:
     expression = expression_of(tensor)
-    if expression is not None:
-        return expression, expression if type(expression) is Stored else id(tensor)
+    if expression is not None:  # a clone has the same one, and one object would mean a tie
+        return expression._replace(), tensor._view
+    if torch.nn.parameter.is_lazy(tensor):
+        raise UsageError(f"{name!r} has no values until its module has run. Nothing was saved.")
     tensor = real_of(tensor)
     if type(tensor).__name__ == "AsyncCollectiveTensor":
         tensor = tensor.wait()

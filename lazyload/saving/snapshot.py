@@ -22,6 +22,9 @@ from lazyload.resume.optimizer import GROUPS, STATE
 from lazyload.resume.stateful import OPTIONAL_KEYS
 from lazyload.runtime import torch_private
 from lazyload.runtime.dtensor import is_dtensor
+from lazyload.saving.agreement import digest
+
+MAX_ITEMIZED = 100  # ranks compare a longer list, such as a sampler's order, as a whole
 
 
 class Found(NamedTuple):
@@ -91,14 +94,22 @@ class _Walk:
         if isinstance(value, nn.Module):
             return self._mapping(self._module_state(value, path), path, is_weight)
         if callable(getattr(value, "state_dict", None)) and not isinstance(value, type):
+            if isinstance(value, torch.optim.Optimizer):  # before its first step, it has no state
+                parameters = (each for group in value.param_groups for each in group["params"])
+                self.snapshot.has_dtensors |= any(map(is_dtensor, parameters))
             return self.visit(value.state_dict(), path, False)
         if isinstance(value, Mapping) and type(value) is not Counter:
             return self._mapping(
                 value, path, is_weight and not (GROUPS in value and STATE in value)
             )
         if isinstance(value, (list, tuple)) and type(value) is not torch.Size:
-            items = [self.visit(item, (*path, n), is_weight) for n, item in enumerate(value)]
-            self.snapshot.values[repr(path)] = f"a {type(value).__name__} of {len(items)}"
+            text = f"a {type(value).__name__} of {len(value)}"
+            if len(value) > MAX_ITEMIZED and {int, float, str}.issuperset(map(type, value)):
+                items = [_plain(item, path) for item in value]
+                text += f" with the hash {digest(items)}"
+            else:
+                items = [self.visit(item, (*path, n), is_weight) for n, item in enumerate(value)]
+            self.snapshot.values[repr(path)] = text
             return items if isinstance(value, list) else tuple(items)
         plain = _plain(value, path)
         self.snapshot.values[repr(path)] = repr(plain)
@@ -150,7 +161,8 @@ class _Walk:
             renamed = OrderedDict((plain(f"{k}.").rstrip("."), v) for k, v in versions.items())
             torch_private.set_module_versions(state, renamed)
         for prefix, inner in module.named_modules(remove_duplicate=False):
-            names = (f"{prefix}.{key}".lstrip(".") for key in torch_private.own_buffers(inner))
+            buffers = dict(torch_private.own_buffers(inner).items())  # a script's is no real dict
+            names = (f"{prefix}.{key}".lstrip(".") for key in buffers)
             self._buffers.update((*path, plain(name)) for name in names)
         return state
 

@@ -201,6 +201,30 @@ def test_a_folder_is_replaced_only_with_force_and_keeps_other_files(tmp_path):
     assert set(os.listdir(tmp_path)) == {"model.safetensors", *others}
 
 
+@pytest.mark.parametrize("name", ["é" * 120 + ".pt", "folder"], ids=["long name", "folder"])
+def test_a_private_file_stays_private(tmp_path, name, caplog):
+    (path,) = lazyload.save({"w": torch.ones(1)}, tmp_path / name)
+    path.chmod(0o600)
+    lazyload.save({"w": torch.zeros(1)}, tmp_path / name, force=True)
+    assert (path.stat().st_mode & 0o777, load(path)["w"].item(), caplog.text) == (0o600, 0, "")
+
+
+def test_an_earlier_checkpoint_that_hides_the_new_one_is_named(tmp_path, caplog):
+    save({"module": {"w": torch.ones(1)}}, tmp_path / "mp_rank_00_model_states.pt")
+    lazyload.save({"w": torch.zeros(1)}, tmp_path, force=True)
+    assert load(tmp_path)["w"].item() == 1
+    assert "also holds an earlier checkpoint" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_module_and_a_long_list(tmp_path):
+    model, order = tied_model(), [*range(200), 0.5, "end"]
+    lazyload.save({"model": torch.jit.script(model), "order": order}, tmp_path / "a.pt")
+    saved = torch.load(tmp_path / "a.pt")
+    assert_same(saved["model"], model.state_dict())
+    assert described(saved["order"]) == described(order)
+
+
 def test_files_that_ranks_saved_one_by_one_make_a_checkpoint(tmp_path):
     for rank in range(2):
         state = {"module": {"w": torch.full((2,), rank)}, "mp_world_size": 2}
@@ -224,6 +248,7 @@ def cyclic():
         (cyclic, "contains itself"),
         (lambda: torch.empty(2, device="meta"), "meta"),
         (lambda: torch.eye(2).to_sparse(), "to_dense"),
+        (lambda: nn.parameter.UninitializedParameter(), "until its module has run"),
     ],
 )
 def test_what_the_format_cannot_hold_is_refused_by_name_first(tmp_path, make, cause):
@@ -265,6 +290,20 @@ def test_zero_3_placeholders_are_not_saved_as_weights(tmp_path):
     model.weight.ds_shape, model.weight.data = model.weight.shape, torch.empty(0)
     with refused("ZeRO-3", "lazyload convert"):
         lazyload.save(model, tmp_path / "a.pt")
+
+
+@needs_lazy_tensors
+def test_lazy_tensors_are_tied_in_the_file_only_if_they_share_memory(tmp_path):
+    weight = random(4, 4)
+    save({"a": weight, "tied": weight}, tmp_path / "a.pt")
+    state = lazyload.load(tmp_path / "a.pt")
+    state.update(clone=state["tied"].clone(), sum=state["a"] + state["a"])
+    state.update(same_sum=state["sum"].detach(), other_sum=state["sum"].clone())
+    lazyload.save(state, tmp_path / "b.pt")
+    saved, first = torch.load(tmp_path / "b.pt"), {}
+    owners = [first.setdefault(tensor.data_ptr(), name) for name, tensor in saved.items()]
+    assert owners == ["a", "a", "clone", "sum", "sum", "other_sum"]
+    assert_same(saved, {name: weight * (2 if "sum" in name else 1) for name in state})
 
 
 @needs_lazy_tensors

@@ -46,6 +46,9 @@ def whole_state(run):
 
 def train_and_save(rank, path):
     run = sharded_run(0)
+    for _ in range(3):  # it holds no DTensor yet, but all ranks will call
+        dist.barrier()
+        lazyload.save(run["optimizer"], path)
     train(**run)
     assert lazyload.save(run, path) == [path]
     assert os.listdir(path.parent) == [path.name]
@@ -123,6 +126,7 @@ def failures(rank, root):
             path,
             {},
         ),
+        "order.*a list of 200": ({"w": sharded, "order": [rank] * 200}, path, {}),
         "other values for.*rng": ({"w": sharded, "rng": torch.tensor([rank])}, path, {}),
         "dtype: None on rank 0": ({"w": sharded}, path, {"dtype": "half" if rank else None}),
         "rank 1: .*'odd' is a": ({"odd": object() if rank else 0, "w": sharded}, path, {}),
