@@ -19,7 +19,7 @@ import lazyload
 from benchmarks.measure import MIB
 
 Items = Iterable[Tuple[str, torch.Tensor]]
-DIRECT_READERS, DIRECT_READ_BYTES = 16, 2 * MIB  # as lazyload starts with
+DIRECT_READERS, DIRECT_READ_BYTES = 14, 2 * MIB  # lazyload's slots
 
 
 @dataclass(frozen=True)

@@ -24,21 +24,6 @@ Span destination_of(const Copy& copy) {
   return {copy.to, end};
 }
 
-// Whether a run of bytes is written twice, as that of two tied weights may be.
-bool shares_a_run(const std::vector<Copy>& copies) {
-  std::vector<std::pair<Span, bool>> places;
-  for (const Copy& copy : copies) places.emplace_back(destination_of(copy), copy.axes.empty());
-  std::sort(places.begin(), places.end(),
-            [](const auto& a, const auto& b) { return a.first.begin < b.first.begin; });
-  u64 any_end = 0, run_end = 0;
-  for (const auto& [span, is_run] : places) {
-    if (span.begin < (is_run ? any_end : run_end)) return true;
-    any_end = std::max(any_end, span.end);
-    if (is_run) run_end = span.end;
-  }
-  return false;
-}
-
 // Local reads gain nothing from their neighbours.
 template <typename Item>
 std::vector<Span> batches_of(const std::vector<Item>& items, size_t depth,
@@ -78,10 +63,9 @@ std::vector<Checksum> Engine::run(const std::vector<u64>& copies, std::vector<Sp
 
   u64 work_bytes = 0;
   std::vector<Span> large;
-  bool stages = false, is_any_long = false;
+  bool stages = false;
   for (const Copy& copy : schedule.copies()) {
     work_bytes = std::max(work_bytes, copy.nbytes());
-    is_any_long = is_any_long || copy.run >= kMinLandingBytes;
     stages = stages || sink.stages(copy);
     if (destination_of(copy).size() >= kHugePage) large.push_back(destination_of(copy));
   }
@@ -95,8 +79,8 @@ std::vector<Checksum> Engine::run(const std::vector<u64>& copies, std::vector<Sp
           : work_bytes < (sink.needs_slots() ? kMinThreadedGpuBytes : kMinThreadedBytes);
   Staffing staffing{ring_.slots() / 2, 1, stages};
   if (sink.is_memory()) {
-    staffing.most = ring_.slots() * (settings_.is_shared ? 1 : kLandingsPerSlot);
-    staffing.shifts = is_any_long && !shares_a_run(schedule.copies());
+    const bool lands = settings_.is_network && !settings_.is_shared;
+    staffing.most = ring_.slots() * (lands ? kLandingsPerSlot : 1);
   } else if (sink.needs_slots() &&
              !stages) {  // half of them read while the others' slots are copied
     staffing = {ring_.slots(), 2 * ring_.workers(), false};
@@ -188,9 +172,7 @@ void Engine::execute(Sink& sink, size_t jobs, const Job& job,
     depth_.restart(reported);
     while (true) {
       // A disk is given all the buffer at once: the rise would take as long as a small load.
-      if (run.is_cold && !settings_.is_network) {
-        depth_.raise_to(settings_.buffer_bytes / ring_.slot_bytes());
-      }
+      if (run.is_cold && !settings_.is_network) depth_.raise_to(ring_.slots());
       threads.grow(std::min(std::max(depth_.get(), staffing.least), limit));
       const bool may_deepen = depth_.get() < limit;
       if (threads.wait(may_deepen || sources_.has_remote() ? kDepthInterval : kProgressInterval))

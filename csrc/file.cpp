@@ -10,7 +10,6 @@
 
 #include <cerrno>
 #include <chrono>
-#include <cstring>
 
 namespace lazyload {
 namespace {
@@ -99,30 +98,12 @@ bool File::read_direct(Span span, u8* to) {
                     round_up(needed, kDirectAlignment));
 }
 
-bool File::land_direct(Span span, u8* to, bool is_unaligned) {
-  // After a fork, an older kernel may give this process a copy of a page that the disk still fills.
+bool File::read_direct_unaligned(Span span, u8* to) {
+  // After a fork, an older kernel may give this process a copy of a page that is still being
+  // filled.
   const u64 forks = fork_edges();
-  const bool has_landed =
-      is_unaligned ? try_direct(unaligned_works_, to, span.begin, span.size(), span.size())
-                   : read_shifted(span, to);
-  return has_landed && forks % 2 == 0 && forks == fork_edges();
-}
-
-// A disk wants whole blocks at both ends. So the bytes land a little late, in the destination's
-// whole pages and a few more of ours, and are then moved into place.
-bool File::read_shifted(Span span, u8* to) {
-  const int direct = direct_works_ ? open_extra(direct_, O_DIRECT) : -1;
-  if (direct < 0 || span.size() < kMinLandingBytes) return false;
-  const u64 lead = span.begin % kDirectAlignment, needed = lead + span.size();
-  const u64 skipped = -reinterpret_cast<u64>(to) % kDirectAlignment;
-  const u64 inner = round_down(span.size() - skipped, kDirectAlignment);
-  alignas(kDirectAlignment) u8 rest[3 * kDirectAlignment];
-  const iovec parts[] = {{to + skipped, inner}, {rest, round_up(needed - inner, kDirectAlignment)}};
-  const ssize_t count = preadv(direct, parts, 2, static_cast<off_t>(span.begin - lead));
-  if (count < static_cast<ssize_t>(needed)) return false;  // a read into a slot will tell why
-  std::memmove(to, to + skipped + lead, inner - lead);
-  std::memcpy(to + inner - lead, rest, needed - inner);
-  return true;
+  const bool is_read = try_direct(unaligned_works_, to, span.begin, span.size(), span.size());
+  return is_read && forks % 2 == 0 && forks == fork_edges();
 }
 
 bool File::try_direct(std::atomic<bool>& works, u8* to, u64 offset, u64 needed, u64 capacity) {

@@ -11,8 +11,6 @@ namespace lazyload {
 
 // Offsets, lengths and buffers of direct reads are multiples of this.
 constexpr u64 kDirectAlignment = 4 * KiB;
-// A shorter read from a disk goes through a slot.
-constexpr u64 kMinLandingBytes = 128 * KiB;
 
 // A file as it was when its index was read.
 struct FileIdentity {
@@ -53,9 +51,8 @@ class File {
   // Reads around the page cache. It may overwrite `to` out to the next kDirectAlignment on both
   // sides. False where the file system refuses.
   bool read_direct(Span span, u8* to);
-  // The same into memory that is not ours, where only `span.size()` bytes may be written. NFS and
-  // FUSE take a read that `is_unaligned`. False also if it has to be done again.
-  bool land_direct(Span span, u8* to, bool is_unaligned);
+  // The same for exactly these bytes, which NFS and FUSE allow. False also if a fork came between.
+  bool read_direct_unaligned(Span span, u8* to);
   Cached is_cached(Span span, const Window& window);
 
   void check_unchanged() const;
@@ -68,7 +65,6 @@ class File {
   };
 
   int open_extra(Extra& extra, int flags);
-  bool read_shifted(Span span, u8* to);
   bool try_direct(std::atomic<bool>& works, u8* to, u64 offset, u64 needed, u64 capacity);
 
   FileIdentity identity_;

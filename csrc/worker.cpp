@@ -205,7 +205,7 @@ void Worker::from_file(const Chunk& chunk) {
   const auto read = [&](Span part, u8* to, bool is_slot) {
     const Waiting waiting(run_, is_network || method != ReadMethod::kBuffered);
     if (method == ReadMethod::kDirect) {
-      if (!is_slot) return file->land_direct(part, to, is_network);
+      if (!is_slot) return file->read_direct_unaligned(part, to);
       if (file->read_direct(part, to)) return true;
     }
     if (method != ReadMethod::kBuffered) file->prefetch(part);
@@ -213,9 +213,9 @@ void Worker::from_file(const Chunk& chunk) {
     return true;
   };
   if (method == ReadMethod::kDirect) run_.is_cold = true;
-  u8* const place = is_network || (method == ReadMethod::kDirect && run_.staffing.shifts)
-                        ? landing(chunk)
-                        : nullptr;
+  // A disk wants aligned blocks. Landing those in small pages and shifting them into place takes
+  // half as long again as a slot's huge page and a copy.
+  u8* const place = is_network ? landing(chunk) : nullptr;
   if (place && read(span, place, false)) {
     landed(chunk, place);
   } else {

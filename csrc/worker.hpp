@@ -27,8 +27,7 @@ struct Settings {
 struct Staffing {
   size_t most;
   size_t least = 1;
-  bool stages = true;   // see Sink::stages
-  bool shifts = false;  // a disk's bytes may lie in the wrong part of their destination for a while
+  bool stages = true;  // see Sink::stages
 };
 
 // What the workers of one run share.

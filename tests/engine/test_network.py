@@ -51,6 +51,25 @@ def test_bytes_that_land_in_place_are_checked(tmp_path, mount):
         load(mount / "a.pt")
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_forks_of_another_thread_spoil_no_read(tmp_path, mount):
+    weights, stop = large(), threading.Event()
+    save(weights, tmp_path / "a.pt")
+
+    def fork():
+        while not stop.is_set():
+            os.waitpid(os.fork() or os._exit(0), 0)
+
+    forker = threading.Thread(target=fork)
+    forker.start()
+    try:
+        loaded = load(mount / "a.pt", io="direct", verify=False)
+    finally:
+        stop.set()
+        forker.join()
+    assert_same(loaded, weights)
+
+
 @pytest.mark.parametrize(
     ("buffer_size", "most"), [("32MiB", range(16, 130)), ("64KiB", range(1, 18))]
 )
