@@ -22,7 +22,8 @@ from lazyload.engine.engine import IO_MODES, ReadOptions
 from lazyload.errors import CheckpointError, UsageError
 from lazyload.planning.selection import Selection
 from lazyload.planning.specs import Target
-from lazyload.quantization import SCHEMES
+from lazyload.quantization import GLM_SCHEMES, SCHEMES
+from lazyload.quantization.compressed import COMPRESSED_SCHEMES
 from lazyload.rules import Replicate, Rule, RuleIndex, Split
 from lazyload.storage import STORAGES, scheme_of, storage_for
 
@@ -57,14 +58,16 @@ def parse_target(options: Options) -> Target:
 
 
 def parse_load_target(options: Options) -> Target:
-    target = parse_target(options)
-    if target.is_compressed:
+    quantize = options.get("quantize")
+    if quantize in tuple(COMPRESSED_SCHEMES):
         raise UsageError(
-            f"quantize={target.quantize!r} makes a folder for transformers and vLLM, and a load "
-            f"takes only int8 or int4. Write the folder with `lazyload convert SOURCE DEST "
-            f"--quantize {target.quantize}`."
+            f"quantize={quantize!r} makes a folder for transformers and vLLM, and a load takes "
+            f"only int8 or int4. Write the folder with `lazyload convert SOURCE DEST --quantize "
+            f"{quantize}`."
         )
-    return target
+    if quantize is not None:
+        check_choice("quantize", quantize, tuple(GLM_SCHEMES))
+    return parse_target(options)
 
 
 def parse_reading(options: Options) -> ReadOptions:

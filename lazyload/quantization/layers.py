@@ -7,7 +7,7 @@ holds these tables against the classes of transformers.
 from __future__ import annotations
 
 import re
-from typing import Callable, Collection, Iterable, Iterator
+from typing import Callable, Collection, Iterator, Mapping
 
 _LINEAR_NAMES = """
 q_proj k_proj v_proj o_proj out_proj qkv_proj gate_proj up_proj down_proj gate_up_proj q_a_proj
@@ -54,9 +54,12 @@ _TOWER = (
 _OUTSIDE = r"(?!.*\.\d+\.)"  # of the numbered layers
 _ROUTER = r".*\.(gate|router|shared_expert_gate)(\.|$)"
 _TABLE = re.compile(r".*(embed|\b(wte|wpe|shared)$|_bias$|_emb$)")
-_SENSITIVE = re.compile(r".*\.(indexer|compressor|in_proj_(a|b|ba)|dt_proj|x_proj)(\.|$)")
+_SENSITIVE = r".*\.(indexer|compressor|in_proj_(a|b|ba)|dt_proj|x_proj)(\.|$)"
+# vLLM has its own names for fused experts, and would take their floats for codes.
+_EXPERTS = r".*\.experts(\.|$)"
 EXPERT = re.compile(r"(.*\.experts)\.\d+\.\w+")
 TOWER = "beside the language model"
+FUSED = "fused experts, which transformers can't read one by one for this model"
 
 
 def reason_to_leave(
@@ -72,7 +75,7 @@ def reason_to_leave(
         return "the head, or outside the numbered layers"
     if re.match(_ROUTER, layer):
         return "routers"
-    if _SENSITIVE.match(layer):
+    if re.match(_SENSITIVE, layer):
         return "small, and sensitive to rounding"
     if is_linear and not EXPERT.fullmatch(layer):  # a live model has its experts fused
         return None if is_linear(f"{layer}.weight") else "not linear layers"
@@ -81,7 +84,14 @@ def reason_to_leave(
     return None if leaf in LINEAR else "not known to be linear layers"
 
 
-def ignore_list(left: Iterable[str], quantized: Collection[str]) -> list[str]:
+def reason_for_stack(name: str) -> str | None:
+    """For a tensor of three dimensions. None unless it holds experts."""
+    if re.match(_TOWER, name) or not re.search(r"\.experts\.|moe\.|put_linear\.", name):
+        return None
+    return FUSED
+
+
+def ignore_list(left: Mapping[str, str], quantized: Collection[str]) -> list[str]:
     """Matches the layers that are left, and none that is quantized.
 
     A model's modules may be named otherwise than its file's tensors, mostly at the start, and a
@@ -89,8 +99,9 @@ def ignore_list(left: Iterable[str], quantized: Collection[str]) -> list[str]:
     """
     taken = {ending for layer in quantized for ending in _endings(layer)}
     patterns = {_OUTSIDE: None}
-    for layer in left:
-        general = next((p for p in (_TOWER, _ROUTER, _OUTSIDE) if re.match(p, layer)), None)
+    for layer, reason in left.items():
+        shared = (p for p in (_TOWER, _OUTSIDE, _ROUTER, _SENSITIVE) if re.match(p, layer))
+        general = _EXPERTS if reason == FUSED else next(shared, None)
         own = next((ending for ending in _endings(layer) if ending not in taken), None)
         patterns[general or (rf"(.*\.)?{own}$" if own else f"{re.escape(layer)}$")] = None
     return ["lm_head", *(f"re:{pattern}" for pattern in patterns)]

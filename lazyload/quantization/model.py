@@ -54,8 +54,8 @@ def quantize_model(
                 left[layer] = reason
             else:
                 weights[layer] = tensor
-        elif len(tensor.shape) == 3 and any(word in name for word in ("expert", "moe", ".mlp.")):
-            left[layer] = "fused experts, which transformers can't read one by one for this model"
+        elif len(tensor.shape) == 3 and (reason := layers.reason_for_stack(name)):
+            left[layer] = reason
     left.update(_incomplete_sets(scheme, weights, left))
     weights = {layer: tensor for layer, tensor in weights.items() if layer not in left}
     _check_choice(refusal, weights, left)
@@ -128,8 +128,12 @@ def _check_choice(refusal: str, weights: Tensors, left: Mapping[str, str]) -> No
             f"{refusal}: no layer of it can be. It has {_by_reason(left) or 'no matrix'}."
         )
     # transformers takes all experts for quantized, whatever `ignore` says.
+    has_experts = any(map(layers.EXPERT.fullmatch, weights))
     experts = {
-        n: why for n, why in left.items() if layers.EXPERT.fullmatch(n) and why != layers.TOWER
+        layer: reason
+        for layer, reason in left.items()
+        if (layers.EXPERT.fullmatch(layer) and reason != layers.TOWER)
+        or (has_experts and reason == layers.FUSED)
     }
     if experts:
         raise CheckpointError(

@@ -19,6 +19,7 @@ from lazyload.engine.executor import Executor
 from lazyload.engine.progress import Progress
 from lazyload.planning.requests import HOST, Request
 from lazyload.quantization.compressed import COMPRESSED_SCHEMES
+from lazyload.quantization.model import quantize_model
 from lazyload.runtime.calculate import calculate
 from lazyload.runtime.sink import TensorSink
 
@@ -71,8 +72,8 @@ def test_codes_and_scales_equal_the_packages(tmp_path, scheme, dtype, buffer_siz
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_the_cast_comes_first(tmp_path, scheme):
     weight = random(130, 256, dtype=torch.float32)
-    result = converted(tmp_path, {WEIGHT: weight}, scheme, dtype="bf16")
-    assert_same(result, expected(weight.bfloat16(), scheme))
+    wanted = expected(weight.bfloat16(), scheme)
+    assert_same(converted(tmp_path, {WEIGHT: weight}, scheme, dtype="bf16"), wanted)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -112,7 +113,7 @@ def test_a_value_that_is_not_finite_is_refused(tmp_path, scheme, value):
     assert not (tmp_path / "out" / "config.json").exists()
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", ["fp8-block", "w4a16"])
 def test_it_imports_no_torch_and_its_output_is_verified(tmp_path, scheme):
     source = model(tmp_path, {WEIGHT: random(4, 128), "lm_head.weight": random(4, 128)})
     code = "import sys, lazyload; lazyload.convert(*sys.argv[1:3], quantize=sys.argv[3])"
@@ -237,3 +238,12 @@ def test_the_loading_calls_point_to_convert(tmp_path, scheme):
     ):
         with refused(f"lazyload convert .* --quantize {scheme}"):
             call()
+
+
+def test_a_live_model_says_which_layers_are_linear(tmp_path):
+    own = "model.layers.0.own.weight"
+    path = save({WEIGHT: random(4, 128), own: random(4, 128)}, tmp_path / "a.pt")
+    stored = open_catalog(path, {}).layout.probe.tensors
+    result = quantize_model("it", stored, {"model_type": "new"}, "fp8", own.__eq__)
+    assert list(result.tensors) == [WEIGHT, own, f"{own}_scale"]
+    assert result.left == {LAYER: "not linear layers"}

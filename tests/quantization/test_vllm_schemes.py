@@ -28,6 +28,7 @@ MODELS = {
     "layers that are left": ("LlamaForCausalLM", {"intermediate_size": 192}, {}),
     "experts": ("MixtralForCausalLM", {}, {}),
     "fused and shared experts": ("Qwen2MoeForCausalLM", {}, {"save_original_format": False}),
+    "experts that stay fused": ("GraniteMoeForCausalLM", {}, {}),
     "vision": ("PaliGemmaForConditionalGeneration", {}, {}),
 }
 CASES = list(itertools.product(MODELS, SCHEMES))
