@@ -85,6 +85,7 @@ std::vector<Checksum> Engine::run(const std::vector<u64>& copies, std::vector<Sp
              !stages) {  // half of them read while the others' slots are copied
     staffing = {ring_.slots(), 2 * ring_.workers(), false};
   }
+  staffing.is_bound_by_reads = !settings_.is_network && (sink.is_memory() || sink.needs_slots());
   if (sources_.has_remote()) staffing.most = std::min(staffing.most, settings_.max_requests());
   const std::vector<Span> batches = batches_of(chunks, staffing.most, sources_);
   execute(
@@ -102,7 +103,9 @@ std::vector<Checksum> Engine::quantize(const std::vector<u64>& descriptors, Sink
   std::vector<Matrix> matrices, tall, refetched;
   u64 tall_bytes = band_bytes;
   std::vector<Span> destinations;
-  size_t limit = ring_.slots() / 2;
+  // Each worker holds a slot or a window, a band, and a stage of half a slot.
+  const u64 worker_bytes = 3 * ring_.slot_bytes() / 2 + band_bytes;
+  size_t limit = std::clamp<u64>(settings_.buffer_bytes / worker_bytes, 1, ring_.slots() / 2);
   for (Matrix& matrix : decode_matrices(descriptors)) {
     const u64 nbytes = matrix.values_to ? matrix.code_bytes(matrix.rows) : 0;
     destinations.push_back({matrix.values_to, matrix.values_to + nbytes});
@@ -172,7 +175,7 @@ void Engine::execute(Sink& sink, size_t jobs, const Job& job,
     depth_.restart(reported);
     while (true) {
       // A disk is given all the buffer at once: the rise would take as long as a small load.
-      if (run.is_cold && !settings_.is_network) depth_.raise_to(ring_.slots());
+      if (run.is_cold && staffing.is_bound_by_reads) depth_.raise_to(ring_.slots());
       threads.grow(std::min(std::max(depth_.get(), staffing.least), limit));
       const bool may_deepen = depth_.get() < limit;
       if (threads.wait(may_deepen || sources_.has_remote() ? kDepthInterval : kProgressInterval))

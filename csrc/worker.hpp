@@ -27,7 +27,8 @@ struct Settings {
 struct Staffing {
   size_t most;
   size_t least = 1;
-  bool stages = true;  // see Sink::stages
+  bool stages = true;              // see Sink::stages
+  bool is_bound_by_reads = false;  // and not by writing a file, or by quantizing
 };
 
 // What the workers of one run share.

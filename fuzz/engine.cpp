@@ -137,6 +137,8 @@ extern "C" int LLVMFuzzerTestOneInput(const u8* data, size_t size) {
   for (Segment& segment : segments) {
     const u64 offset = 2 * MiB - number(input) % (2 * MiB);  // near the end of a slot
     segment = {number(input) % (3 * MiB), file.identity, offset, {}};
+    const Memory memory{reinterpret_cast<u64>(&file.bytes[offset])};
+    if (offset % 3 == 0) segment = {segment.nbytes, {}, 0, {}, {}, memory};
     source.insert(source.end(), &file.bytes[offset], &file.bytes[offset + segment.nbytes]);
   }
   std::vector<Span> records(input.ConsumeIntegralInRange(0, 3));

@@ -24,8 +24,8 @@ from lazyload.core.slicing import crop, narrow
 from lazyload.core.strides import Box, boxes
 from lazyload.engine.descriptors import arithmetic_dtype
 from lazyload.engine.engine import Engine
-from lazyload.planning.requests import HOST, Medium, Request
-from lazyload.planning.route import is_native, storage_order, whole_result
+from lazyload.planning.requests import HOST, Request
+from lazyload.planning.route import blocks_of, is_native, whole_result
 
 BLOCK_BYTES = 4 * MIB  # with all that a block is computed from
 FACTOR_BYTES = 8 * MIB  # of each factor of a product. A larger one is read anew for each block.
@@ -65,8 +65,7 @@ class Stager:
         if result:
             cuts = self._bands(tensor, result)
         else:
-            order = None if place.medium is Medium.FILE else storage_order(tensor)
-            cuts = boxes(tensor.shape, BLOCK_BYTES // _element_bytes(tensor), order)
+            cuts = blocks_of(tensor, place, BLOCK_BYTES // _element_bytes(tensor))
             self._scales.clear()
         if not is_native(tensor) or tensor.nbytes <= BLOCK_BYTES:
             yield from ((box, self._evaluate(name, crop(tensor, box), 0)) for box in cuts)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from math import prod
+from typing import Iterator, Sequence
 
 from lazyload.core.dtypes import DTYPES, DType
 from lazyload.core.expression import (
@@ -18,7 +19,7 @@ from lazyload.core.expression import (
 )
 from lazyload.core.limits import KIB, MIB
 from lazyload.core.manifest import Inflated, Shape, Stored
-from lazyload.core.strides import contiguous_strides, strides_of, unless_contiguous
+from lazyload.core.strides import Box, boxes, contiguous_strides, strides_of, unless_contiguous
 from lazyload.planning.copies import Copy, copies_of, rows_of
 from lazyload.planning.requests import HOST, Medium, Place, Request
 
@@ -27,6 +28,7 @@ MIN_WRITE_BYTES = {Medium.GPU: 64, Medium.FILE: 64 * KIB}
 CHUNK_BYTES = 1 * MIB  # the engine's smallest, with the default buffer
 # A transposition on the host takes two calls of a GPU's driver for each 32 KiB.
 MAX_TURNED_ON_HOST_BYTES = 128 * KIB
+MIN_STORED_RUN = 64  # in elements
 _CAST_TARGETS = {DTYPES[name] for name in ("float16", "bfloat16", "float32")}
 _OPAQUE = Medium.OPAQUE  # an enum's attributes are slow to look up
 
@@ -67,7 +69,7 @@ def is_direct(tensor: Expression, place: Place) -> bool:
     may_turn = medium is Medium.FILE or tensor.nbytes <= MAX_TURNED_ON_HOST_BYTES
     return all(
         _write_bytes(copy, itemsize, may_turn) >= enough_bytes
-        # Blocks of a file must come in its order, and each would inflate the record again.
+        # A file's blocks come in its own order, so each would inflate the record again.
         or (medium is Medium.FILE and isinstance(copy.view.record.source, Inflated))
         for copy in copies_of(tensor, byte_strides)
     )
@@ -86,6 +88,24 @@ def dense_strides(tensor: Expression, order: Sequence[int]) -> Shape | None:
     shape, itemsize = tensor.shape, tensor.dtype.itemsize
     steps = dict(zip(order, contiguous_strides(tuple(shape[axis] for axis in order), itemsize)))
     return unless_contiguous(shape, tuple(steps[axis] for axis in range(len(shape))), itemsize)
+
+
+def blocks_of(tensor: Expression, place: Place, max_elements: int) -> Iterator[Box]:
+    """Boxes in the stored order. A file wants long runs, so it gets them in its own, but with a few
+    stored neighbours each: single elements would read every cache line and page many times."""
+    shape, order = tensor.shape, storage_order(tensor)
+    if place.medium is not Medium.FILE or not order:
+        yield from boxes(shape, max_elements, order)
+        return
+    inner = order[-1]
+    width = min(shape[inner], MIN_STORED_RUN, max_elements)
+    if width * prod(shape[inner + 1 :]) <= max_elements:
+        yield from boxes(shape, max_elements)
+        return
+    for start in range(0, shape[inner], width):
+        band = slice(start, min(start + width, shape[inner]))
+        for box in boxes((*shape[:inner], 1, *shape[inner + 1 :]), max_elements // width):
+            yield (*box[:inner], band, *box[inner + 1 :])
 
 
 def storage_order(tensor: Expression) -> list[int] | None:

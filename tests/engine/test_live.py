@@ -154,7 +154,7 @@ def test_writers_of_boxes_make_one_file_and_one_crc(data, kind):
     is_shared, parent = data.draw(st.booleans()), data.draw(st.sampled_from(FOLDERS))
     writer = torch_writer({"a": tensor})
     with tempfile.TemporaryDirectory(dir=parent) as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(staging, "BLOCK_BYTES", data.draw(st.sampled_from([5000, 1 << 22])))
+        patch.setattr(staging, "BLOCK_BYTES", data.draw(st.sampled_from([1000, 5000, 1 << 22])))
         path = os.path.join(folder, "a.pt")
         reserve_file(path, writer)
         with ThreadPoolExecutor(3) as pool:
