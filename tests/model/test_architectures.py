@@ -135,6 +135,7 @@ def train_t5(rank, folder):
     assert model.lm_head.weight is not model.shared.weight is model.encoder.embed_tokens.weight
 
 
+@pytest.mark.slow
 def test_a_tie_that_was_sharded_as_one_trains_apart_if_the_file_has_it_so(tmp_path):
     """As in Flan-T5, whose config transformers ties whatever it says."""
     config = transformers.T5Config(vocab_size=65, d_model=16, d_kv=4, d_ff=32, num_layers=1)

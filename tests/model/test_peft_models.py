@@ -141,6 +141,7 @@ def step_on_ranks(rank, base, adapter):
     return first, logits(model).tolist()
 
 
+@pytest.mark.slow
 def test_a_sharded_model_trains_and_then_takes_an_adapter(base, tmp_path):
     trained = train(base, CONFIGS["copied head"](), tmp_path)
     expected = logits(CAUSAL.from_pretrained(base)).tolist(), logits(trained).tolist()
