@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 from contextlib import contextmanager, nullcontext
 from itertools import product
@@ -12,6 +13,7 @@ import torch
 from transformers import modeling_utils
 from transformers.utils import hub
 
+from lazyload.core.limits import MIB
 from lazyload.core.patches import Patch, Replacement, by_name, patch_of, unpatched
 from lazyload.formats import open_file
 from lazyload.frameworks.private_api import PrivateApi
@@ -45,6 +47,8 @@ _STREAMED_QUANTIZERS = {
     ("FineGrainedFP8HfQuantizer", True),
     *product(("Bnb4BitHfQuantizer", "Bnb8BitHfQuantizer", "TorchAoHfQuantizer"), (True, False)),
 }
+TRIM_BYTES = 32 * MIB  # of weights. After each trim, the scratch must be faulted in again.
+_TRIM_HEAP = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 _FROM_PRETRAINED = Patch(modeling_utils.PreTrainedModel, "from_pretrained")
 _LOAD_MODEL = Patch(modeling_utils.PreTrainedModel, "_load_pretrained_model")
@@ -68,7 +72,7 @@ def _patches(api: PrivateApi) -> Mapping[Patch, Replacement]:
     from transformers.core_model_loading import WeightTransform
 
     collect = patch_of(WeightTransform, "materialize_tensors")
-    return {_LOAD_MODEL: _load_model_5, _LOAD_FILE: _load_file, collect: _collect_tensors}
+    return {_LOAD_MODEL: _load_model_5, _LOAD_FILE: _load_file, collect: _Collector()}
 
 
 def _find_files(weights: Weights, find: Any, given: dict[str, Any]) -> Any:
@@ -108,13 +112,23 @@ def _load_model_5(weights: Weights, load: Any, given: dict[str, Any]) -> Any:
     return _load_model(weights, load, given, quantizer, config.device_map, streams)
 
 
-def _collect_tensors(weights: Weights, collect: Any, given: dict[str, Any]) -> Any:
-    """A quantizer's kernels and tensor classes need real memory, which lasts only for this step."""
-    transform, tensors = given["self"], collect()
-    steps = [*getattr(transform, "operations", ()), transform.quantization_operation]
-    if all(type(step).__module__ == _CONVERSIONS for step in steps if step is not None):
-        return tensors
-    return {key: list(map(_read, own)) for key, own in tensors.items()}
+class _Collector:
+    """A quantizer's kernels and tensor classes need real memory, which lasts only for its step."""
+
+    def __init__(self) -> None:
+        self._untrimmed_bytes = 0
+
+    def __call__(self, weights: Weights, collect: Any, given: dict[str, Any]) -> Any:
+        transform, tensors = given["self"], collect()
+        steps = [*getattr(transform, "operations", ()), transform.quantization_operation]
+        if all(type(step).__module__ == _CONVERSIONS for step in steps if step is not None):
+            return tensors
+        # The scratch of earlier steps lies between the weights, where glibc would keep it.
+        if _TRIM_HEAP and self._untrimmed_bytes >= TRIM_BYTES:
+            _TRIM_HEAP(0)
+            self._untrimmed_bytes = 0
+        self._untrimmed_bytes += sum(tensor.nbytes for own in tensors.values() for tensor in own)
+        return {key: list(map(_read, own)) for key, own in tensors.items()}
 
 
 def _read(tensor: torch.Tensor) -> torch.Tensor:
