@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 import lazyload
 from benchmarks import report
 from benchmarks.contest import contest, run
-from benchmarks.measure import digest, measured, set_cache
+from benchmarks.measure import digest, measured, prime_memory, set_cache
 from benchmarks.pretrained import write_model
 
 AUTO = transformers.AutoModelForCausalLM
@@ -50,6 +50,7 @@ def merge(way: str, folder: Path) -> None:
 
 
 def trial(way: str, root: str) -> dict[str, Any]:
+    prime_memory(3 << 30)
     for folder in (Path(root, "tiny"), Path(root, "whole")):  # the first has the imports
         shutil.rmtree(folder / "out", ignore_errors=True)
         set_cache(folder, warm=True)

@@ -11,7 +11,7 @@ import transformers
 import lazyload
 from benchmarks import report
 from benchmarks.contest import contest, run
-from benchmarks.measure import digest, measured, nbytes, set_cache
+from benchmarks.measure import digest, measured, nbytes, prime_memory, set_cache
 from benchmarks.pretrained import write_model
 
 AUTO = transformers.AutoModelForCausalLM
@@ -46,6 +46,7 @@ def trial(way: str, folder: str, quantizer: str) -> dict[str, Any]:
         return AUTO.from_pretrained(path, **options_for(quantizer))
 
     load(f"{folder}-tiny")  # so that the imports are not measured
+    prime_memory(3 << 30)
     set_cache(Path(folder), warm=True)
     with measured() as result:
         state = plain_tensors(load(folder))

@@ -154,8 +154,8 @@ class Exported(Layout):
         if self._adapter and self._adapter.tokenizer:  # a mix of two would be neither
             kept = {n: s for n, s in kept.items() if not re.fullmatch(_TOKENIZER, n)}
             kept.update(self._adapter.tokenizer)
-        owner = super() if self._model else self._source.layout
-        corrected = owner.correct_configs(kept, world_size, dtype)
+        correct = super().correct_configs if self._model else self._source.layout.correct_configs
+        corrected = correct(kept, world_size, dtype)
         if HF_CONFIG in corrected and (self._model or self._changes):
             config = {k: v for k, v in self.settings(HF_CONFIG).items() if k != NAMED_WEIGHTS}
             corrected[HF_CONFIG] = encode_json(with_dtype(config, dtype) if dtype else config)

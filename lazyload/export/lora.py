@@ -72,7 +72,7 @@ class Merge:
         if found := take("token_adapter.trainable_tokens_delta"):
             self._replace_tokens(layer, *found)
         if found := take("lora_embedding_A", "lora_embedding_B"):
-            self._add(weight, self._matrix(layer, *found, is_transposed=True), is_rounded=True)
+            self._add(weight, self._matrix(layer, found[0], found[1], True), is_rounded=True)
             self._refuse_dora(layer)
         if found := take("lora_A.weight", "lora_B.weight"):
             norms = take("lora_magnitude_vector") if self.settings.is_set("use_dora") else [None]

@@ -81,11 +81,12 @@ def _fit_reference(
         tables = {shape for name, shape in shapes.items() if "lm_head" not in name}
         vocabulary = (config.get("vocab_size"),)
         extra = {n: s for n, s in extra.items() if not (s in tables and s[:1] == vocabulary)}
+    if config.get("tie_word_embeddings"):
         lost.pop(HEAD, None)
     if config.get("num_nextn_predict_layers"):  # they follow the model's own, which ignores them
         lost = {n: s for n, s in lost.items() if (_layer_of(n) or 0) < (layers or 1)}
-    ours, theirs = _experts(extra), _experts(lost)
-    stacked = {n for n in ours if n in theirs and (ours[n] == theirs[n] or None in lost.values())}
+    held, saved = _experts(extra), _experts(lost)
+    stacked = {n for n in held if n in saved and (held[n] == saved[n] or None in lost.values())}
     faults = [
         f"{what} {name_tensors(needed)}"
         for what, own in (("it lacks", lost), ("the model has no", map(names.__getitem__, extra)))

@@ -126,7 +126,8 @@ def _assemble(
         ["MergeModulelist", "Concatenate"],
     ):
         return obstacle
-    stack, parts = steps.get("MergeModulelist"), []
+    stack = steps.get("MergeModulelist")
+    parts: list[Part] = []
     axis = steps["Concatenate"].dim % len(shape) if "Concatenate" in steps else 0
     for names in groups:
         shapes = {tensors[name].shape for name in names}
