@@ -52,8 +52,8 @@ def export(way: str, folder: Path) -> None:
     import lazyload
 
     scheme = way.split()[0]
-    adapter = {"adapter": folder / "adapter"} if way.endswith(ADAPTER) else {}
-    lazyload.convert(source, destination, quantize=PRESETS.get(scheme) and scheme, **adapter)
+    adapter = folder / "adapter" if way.endswith(ADAPTER) else None
+    lazyload.convert(source, destination, quantize=PRESETS.get(scheme) and scheme, adapter=adapter)
 
 
 def trial(way: str, root: str) -> dict[str, Any]:

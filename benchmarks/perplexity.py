@@ -15,7 +15,7 @@ import lazyload
 from benchmarks import report
 from lazyload.quantization.compressed import COMPRESSED_SCHEMES
 
-MODELS = ["EleutherAI/pythia-160m", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+MODELS = ["EleutherAI/pythia-160m"]  # its widths are multiples of 128, so every layer is taken
 WINDOW = 512
 
 

@@ -59,13 +59,13 @@ PUBLISHED = {
 }
 
 
-def shrunk(config_class, **changes):
+def shrunk(config_class, sizes=SMALL, **changes):
     usual = config_class()
-    settings = {key: SMALL[key] for key in usual.to_dict() if key in SMALL}
+    settings = {key: sizes[key] for key in usual.to_dict() if key in sizes}
     for key in config_class.sub_configs:
         part = getattr(usual, key)
         if isinstance(part, transformers.PretrainedConfig):
-            settings[key] = shrunk(type(part)).to_dict()
+            settings[key] = shrunk(type(part), sizes).to_dict()
     return config_class(**{**settings, **changes})
 
 

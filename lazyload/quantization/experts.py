@@ -57,6 +57,6 @@ def _is_turned(tensors: Tensors, block: str) -> bool | None:
     if not (first and second and len(second.shape) == 3 and second.nbytes):
         return None
     experts, rows, columns = second.shape
-    return {(experts, 2 * columns, rows): False, (experts, columns, 2 * rows): True}.get(
-        first.shape
-    )
+    if first.shape == (experts, 2 * columns, rows):
+        return False
+    return True if first.shape == (experts, columns, 2 * rows) else None

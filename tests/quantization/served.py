@@ -10,7 +10,7 @@ import lazyload
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("compressed_tensors")
 
-from tiny_models import SMALL  # noqa: E402
+from tiny_models import SMALL, shrunk  # noqa: E402
 
 # Wide enough for whole groups, and for more than one.
 WIDE = {
@@ -25,13 +25,7 @@ WIDE = {
 
 
 def wide_config(config_class, **changes):
-    usual = config_class()
-    settings = {key: WIDE[key] for key in usual.to_dict() if key in WIDE}
-    for key in config_class.sub_configs:
-        part = getattr(usual, key)
-        if isinstance(part, transformers.PretrainedConfig):
-            settings[key] = wide_config(type(part)).to_dict()
-    return config_class(**{**settings, **changes})
+    return shrunk(config_class, WIDE, **changes)
 
 
 def save_wide(class_name, folder, changes=(), **options):
