@@ -19,7 +19,7 @@ from lazyload.frameworks.base import Framework, Mapped, Origin, Published, Tenso
 from lazyload.frameworks.conversions import convert_lazily
 from lazyload.frameworks.initial import Blanks, Values
 from lazyload.frameworks.private_api import PrivateApi
-from lazyload.frameworks.wrappers import plain_names, stand_in
+from lazyload.frameworks.wrappers import in_torch_wrapper, plain_names, stand_in
 from lazyload.layouts.huggingface.files import ADAPTER
 
 _NAMES = {
@@ -81,7 +81,11 @@ class Peft(Framework):
         self, tensors: dict[str, torch.Tensor], ties: Mapping[str, str], folder: Path
     ) -> Published:
         """peft picks each adapter's tensors, and then gets none of them to write."""
-        models = {}
+        models, model = {}, self.model
+        # It goes by its modules' names, which must be plain too. For a prompt, it runs the model.
+        is_prompt = model.active_peft_config.is_prompt_learning
+        if not is_prompt and any(map(in_torch_wrapper, model.modules())):
+            model = stand_in(model)
 
         def take(
             pick: Callable[..., Any], *arguments: Any, adapter_name: str, **options: Any
@@ -91,7 +95,7 @@ class Peft(Framework):
             return {}
 
         with _ADAPTER_STATE.applied(take):
-            self.model.save_pretrained(str(folder), state_dict=tensors, safe_serialization=True)
+            model.save_pretrained(str(folder), state_dict=tensors, safe_serialization=True)
         for place in models:
             (folder / place / f"{ADAPTER}.safetensors").unlink()
         return Published(ADAPTER, models)

@@ -143,7 +143,7 @@ class Transformers(Framework):
         if not IS_VERSION_4:
             self.check()
         names, model = list(tensors), stand_in(self.model)
-        numbers = {name: torch.tensor([number]) for number, name in enumerate(names)}
+        numbers = {name: torch.tensor([n], device="cpu") for n, name in enumerate(names)}
         for key in ("config", "generation_config"):
             vars(model)[key] = copy(vars(model).get(key))
         vars(model.config).pop("distributed_config", None)  # with it, ranks would gather and wait

@@ -86,12 +86,15 @@ def stand_in(module: nn.Module, inside: Inside = in_torch_wrapper) -> Any:
             made[id(module)] = twin
             for key, value in vars(module).items():
                 vars(twin)[key] = copy(value) if type(value) in (dict, OrderedDict, set) else value
-            for table, like in (
-                (torch_private.own_parameters(twin), tensor_like),
-                (torch_private.own_buffers(twin), tensor_like),
-                (torch_private.own_modules(twin), module_like),
-            ):
-                table.update({key: like(value) for key, value in table.items()})
+            likes: dict[int, Callable[[Any], Any]] = {
+                id(torch_private.own_parameters(twin)): tensor_like,
+                id(torch_private.own_buffers(twin)): tensor_like,
+                id(torch_private.own_modules(twin)): module_like,
+            }
+            # New tables, since one that offloads is no dict, and would write to the real weights.
+            for key, table in [item for item in vars(twin).items() if id(item[1]) in likes]:
+                like = likes[id(table)]
+                vars(twin)[key] = OrderedDict((name, like(each)) for name, each in table.items())
         return made.get(id(module))
 
     return module_like(module)

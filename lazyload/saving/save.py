@@ -22,7 +22,7 @@ from lazyload.formats.pickler import TensorRef, ordered
 from lazyload.formats.torch_writer import TorchWriter
 from lazyload.frameworks import framework_of
 from lazyload.frameworks.base import Framework
-from lazyload.frameworks.wrappers import unwrap
+from lazyload.frameworks.wrappers import plain_names, unwrap
 from lazyload.layouts import open_layout
 from lazyload.layouts.base import Query
 from lazyload.layouts.huggingface.files import ADAPTER, TORCH_SUFFIXES
@@ -63,8 +63,14 @@ def save_state(
 ) -> list[Path]:
     framework = framework_of(unwrap(state)) if isinstance(state, nn.Module) else None
     metadata: Mapping[str, str] = {}
-    if framework and not options.is_file:
+    if framework and not options.is_file and snapshot.is_mapping:  # else the module was refused
         own, metadata = framework.quantized_state()
+        plain = plain_names(framework.model)
+        if wrapped := [name for name in own or () if plain(name) != name]:
+            raise UsageError(
+                f"The quantizer would store {name_tensors(wrapped)} under a wrapper's names, so "
+                "nothing was saved. Compile layers with layer.compile(), which keeps their names."
+            )
         snapshot = take_snapshot(own) if own else snapshot
     _check(snapshot, options)
     found, is_first = snapshot.tensors, exchange.index == 0

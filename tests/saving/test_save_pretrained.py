@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from ranks import run_ranks
 from safetensors.torch import load_file
-from support import assert_same, load
+from support import assert_same, load, refused
 
 import lazyload
 
@@ -144,6 +144,47 @@ def without_sets(folder):
     return folder
 
 
+def test_adapters_inside_compiled_and_checkpointed_layers(tmp_path):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    model = with_adapters()
+    model.save_pretrained(tmp_path / "theirs")
+    base = model.get_base_model()
+    base.model.layers[0] = checkpoint_wrapper(base.model.layers[0])
+    base.model = torch.compile(base.model, backend="eager")
+    lazyload.save(model, tmp_path / "ours")
+    assert_same_folder(without_sets(tmp_path / "ours"), without_sets(tmp_path / "theirs"))
+
+
+def test_an_adapter_joins_its_converted_base_and_keeps_the_model_card(tmp_path):
+    source, folder = tmp_path / "source", tmp_path / "folder"
+    tiny_llama().save_pretrained(source)
+    lazyload.convert(source, folder, world_size=2)
+    (folder / "README.md").write_text("Trained on my own data.")
+    lazyload.save(with_adapters(), folder, force=True)
+    assert_same(load(folder, 1), load(source, 1, world_size=2))
+    assert (folder / "README.md").read_text() == "Trained on my own data."
+
+
+def test_the_default_device_does_not_matter(tmp_path):
+    model = tiny_llama()
+    with torch.device("meta"):
+        lazyload.save(model, tmp_path)
+    assert_same(load(tmp_path), model.state_dict())
+
+
+def test_a_compressed_model_is_saved_and_left_as_it_was(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    tiny_llama().save_pretrained(tmp_path / "floats")
+    lazyload.convert(tmp_path / "floats", tmp_path / "fp8", quantize="fp8")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "fp8")
+    for step in ("compressed", "after a forward pass"):
+        model.save_pretrained(tmp_path / "theirs")
+        lazyload.save(model, tmp_path / step)
+        assert_same_folder(tmp_path / step, tmp_path / "theirs")
+        assert model(torch.arange(4)[None]).logits.isfinite().all()
+
+
 def test_peft_and_diffusers_models(tmp_path):
     outcomes = run_ranks(save_others, tmp_path, size=2)
     assert [outcome.error for outcome in outcomes] == [""] * 2
@@ -152,3 +193,26 @@ def test_peft_and_diffusers_models(tmp_path):
         theirs = tmp_path / "theirs" / make.__name__
         make().save_pretrained(theirs)
         assert_same_folder(without_sets(tmp_path / make.__name__), without_sets(theirs))
+
+
+@pytest.mark.quantizers
+@pytest.mark.parametrize("library", ["bitsandbytes", "torchao"])
+def test_a_quantizers_model(tmp_path, library):
+    pytest.importorskip(library)
+    if library == "torchao":
+        from torchao.quantization import Int8WeightOnlyConfig
+
+        config = transformers.TorchAoConfig(Int8WeightOnlyConfig(version=2))
+    else:
+        config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    tiny_llama().bfloat16().save_pretrained(tmp_path / "floats")
+    opened = transformers.AutoModelForCausalLM.from_pretrained
+    model, tokens = opened(tmp_path / "floats", quantization_config=config), torch.arange(4)[None]
+    lazyload.save(model, tmp_path / "ours")
+    model.save_pretrained(tmp_path / "theirs")
+    assert_same_folder(tmp_path / "ours", tmp_path / "theirs")
+    if library == "torchao":
+        assert torch.equal(opened(tmp_path / "ours")(tokens).logits, model(tokens).logits)
+        model.model = torch.compile(model.model, backend="eager")
+        with refused("a wrapper's names"):
+            lazyload.save(model, tmp_path / "compiled")
