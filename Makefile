@@ -45,11 +45,12 @@ test-vllm: .venv-vllm/.installed
 	.venv-vllm/bin/python -m pytest -m vllm tests/integrations/test_vllm.py tests/quantization tests/test_released.py
 
 test-transformers4: .venv-transformers4/.installed minio
-	.venv-transformers4/bin/python -m pytest tests/integrations tests/model/test_finetune.py
+	.venv-transformers4/bin/python -m pytest tests/integrations tests/model/test_finetune.py \
+		tests/saving/test_save_pretrained.py
 
 test-quantizers: .venv-quantizers/.installed
 	.venv-quantizers/bin/python -m pytest -m quantizers tests/integrations/test_quantizers.py \
-		tests/model/test_torchao.py
+		tests/model/test_torchao.py tests/saving/test_save_pretrained.py
 
 test-scripts: .venv-scripts/.installed
 	.venv-scripts/bin/python -m pytest -m scripts tests/integrations/test_scripts.py

@@ -49,9 +49,16 @@ def ordered(items: Mapping[Any, Any], attributes: dict[str, Any] | None = None) 
 
 def dumps(payload: Any, find: Callable[[str], tuple[str, Expression]]) -> bytes:
     """`find` gives a tensor's storage key and the tensor."""
+    return pickle.PROTO + b"\x02" + _Pickler(find).dump(payload) + pickle.STOP
 
-    def dump(value: Any) -> bytes:
-        kind = type(value)
+
+class _Pickler(NamedTuple):
+    """Closures that call each other would be a cycle, and keep the caller's tensors alive."""
+
+    find: Callable[[str], tuple[str, Expression]]
+
+    def dump(self, value: Any) -> bytes:
+        kind, dump = type(value), self.dump
         if kind in _SCALARS:
             return _SCALARS[kind](value)
         if kind is tuple:
@@ -59,19 +66,17 @@ def dumps(payload: Any, find: Callable[[str], tuple[str, Expression]]) -> bytes:
         if kind is list:
             return b"".join((pickle.EMPTY_LIST, pickle.MARK, *map(dump, value), pickle.APPENDS))
         if kind is dict:
-            return pickle.EMPTY_DICT + dump_items(value)
+            return pickle.EMPTY_DICT + self.dump_items(value)
         if kind is _Storage:
             return dump(value.description) + pickle.BINPERSID
         if kind is TensorRef:
-            return dump(_rebuilding(value, *find(value.name)))
+            return dump(_rebuilding(value, *self.find(value.name)))
         function, arguments, items, attributes = value
-        made = dump(function) + dump(arguments) + pickle.REDUCE + dump_items(items or {})
+        made = dump(function) + dump(arguments) + pickle.REDUCE + self.dump_items(items or {})
         return made + dump(attributes) + pickle.BUILD if attributes else made
 
-    def dump_items(items: Mapping[Any, Any]) -> bytes:
-        return b"".join([dump(key) + dump(item) + pickle.SETITEM for key, item in items.items()])
-
-    return pickle.PROTO + b"\x02" + dump(payload) + pickle.STOP
+    def dump_items(self, items: Mapping[Any, Any]) -> bytes:
+        return b"".join([self.dump(k) + self.dump(v) + pickle.SETITEM for k, v in items.items()])
 
 
 def _rebuilding(ref: TensorRef, key: str, tensor: Expression) -> Call:

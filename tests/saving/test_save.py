@@ -5,6 +5,7 @@ import collections
 import enum
 import json
 import os
+import weakref
 import zipfile
 
 import numpy
@@ -17,6 +18,7 @@ from support import assert_same, cli, flip_byte_of, load, needs_lazy_tensors, ra
 from torch import nn
 
 import lazyload
+from lazyload.core.collector import collector_paused
 
 
 def described(value):
@@ -223,6 +225,16 @@ def test_a_scripted_module_and_a_long_list(tmp_path):
     saved = torch.load(tmp_path / "a.pt")
     assert_same(saved["model"], model.state_dict())
     assert described(saved["order"]) == described(order)
+
+
+@pytest.mark.parametrize("name", ["a.pt", "a.safetensors", "folder"])
+def test_nothing_keeps_the_tensors_after_the_call(tmp_path, name):
+    values = numpy.ones(4)
+    memory = weakref.ref(values)
+    with collector_paused():
+        lazyload.save({"w": torch.from_numpy(values)}, tmp_path / name)
+        del values
+        assert memory() is None
 
 
 def test_files_that_ranks_saved_one_by_one_make_a_checkpoint(tmp_path):
