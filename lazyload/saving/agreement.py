@@ -67,11 +67,9 @@ def _compare(
     checksums: Checksums,
 ) -> dict[str, Any]:
     """Within one mesh, torch vouches that replicas are equal. Beyond it, only their values can."""
-    copies = {
-        name: each
-        for name, each in held.items()
-        if each.mesh is None or each.mesh.size() < exchange.size
-    }
+    ranks = set(exchange.job_ranks)
+    covering = [m for m in meshes if m is not None and ranks.issubset(m.mesh.flatten().tolist())]
+    copies = {name: each for name, each in held.items() if each.mesh not in covering}
     sums = checksums({name: each.local for name, each in copies.items()})
     summary = {
         "digest": digest(sorted(facts.items())),

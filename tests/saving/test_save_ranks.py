@@ -105,6 +105,11 @@ def on_meshes(rank, root):
     wide = {name: tensor.float() for name, tensor in expected.items()}
     assert_same(load(root / "folder", 0, concurrency=None), wide)
 
+    # The group is as large as the mesh, but leads across meshes that hold other values.
+    own = distribute_tensor(torch.full((2,), rank // 2), mesh["tp"], [Replicate()])
+    with pytest.raises(lazyload.CheckpointError, match="other values"):
+        lazyload.save({"w": own}, root / f"{rank % 2}.pt", group=mesh["dp"].get_group())
+
 
 def test_any_placement_on_a_mesh_of_two_dimensions(tmp_path):
     values_of(on_meshes, tmp_path, size=4)
