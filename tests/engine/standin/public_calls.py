@@ -28,6 +28,7 @@ from support import (
     rezip,
     save,
     save_glm,
+    torch_load,
     views_of_all_strides,
     whole_glm,
     write_live,
@@ -309,6 +310,7 @@ def test_permuted_tensors_go_through_a_scratch_in_blocks(tmp_path, monkeypatch):
         name: t.detach() for name, t in views_of_all_strides().items() if t.is_floating_point()
     }
     path = save(tensors, tmp_path / "views.pt")
+    tensors = torch_load(path)  # an old torch does not save that a view is negated
     assert_same(load(path), tensors)
     assert_same(load(path, dtype="bfloat16"), {n: t.bfloat16() for n, t in tensors.items()})
     flip_byte_of(save({"w": tensors["turned"]}, path), tensors["plain"])
