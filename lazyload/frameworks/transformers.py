@@ -151,12 +151,13 @@ class Transformers(Framework):
         vars(model).update(hf_quantizer=None, _tp_size=None, should_save_on_this_rank=bool)
         how = {"safe_serialization": True} if IS_VERSION_4 else {"save_original_format": False}
         model.save_pretrained(folder, state_dict={n: numbers[ties[n]] for n in names}, **how)
-        path, *others = list(folder.glob("*.safetensors")) or [None]
-        if others or not path:
+        paths = list(folder.glob("*.safetensors"))
+        if len(paths) != 1:
             raise UsageError(
                 f"A {type(model).__name__} has a way of its own to write its weights, which "
                 "lazyload can't follow. Nothing was saved. Use its save_pretrained, or name a file."
             )
+        (path,) = paths
         kept = sorted((int(number), name) for name, number in load_file(path).items())
         path.unlink()
         saved = {name: tensors[names[number]] for number, name in kept}
