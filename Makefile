@@ -11,7 +11,7 @@ CXX_FILES := $(CSRC) $(wildcard tests/engine/*.cpp tests/engine/standin/*.cpp fu
 
 .PHONY: demo demo-old test test-old test-slow test-programs test-lazy-minimum test-sat test-vllm \
 	test-transformers4 test-quantizers test-scripts test-architectures gpu-test gpu lint \
-	benchmark benchmark-export figures fuzz minio
+	benchmark figures fuzz minio
 
 demo: .venv/.installed
 	.venv/bin/python -m benchmarks.unchanged --cases capped
@@ -85,9 +85,6 @@ lint: .venv/.installed
 benchmark: .venv/.installed
 	.venv/bin/pip install --quiet --editable '.[peers]'
 	.venv/bin/python -m benchmarks.suite
-
-benchmark-export: .venv-export/.installed
-	.venv-export/bin/python -m benchmarks.export
 
 # Rewrites the docs' tables and the chart, or with ONLY="job turns" some of them. Keep the machine quiet.
 figures: .venv/.installed minio
