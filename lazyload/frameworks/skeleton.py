@@ -2,92 +2,46 @@
 
 from __future__ import annotations
 
-import copy
 import importlib.util
-from typing import Any, Mapping, Sequence
-
-import torch
+from typing import TYPE_CHECKING, Any, Mapping
 
 from lazyload.core.text import log
 from lazyload.errors import UsageError
 from lazyload.export.skeleton import Parameter, Part, Skeleton
-from lazyload.frameworks.private_api import PrivateApi, require
 from lazyload.quantization.scheme import Tensors
 
-_LOADING = "transformers.core_model_loading"
-_NAMES = {
-    "transformers.conversion_mapping:get_model_conversion_mapping": ("model",),
-    f"{_LOADING}:rename_source_key": ("source_key", "weight_renamings", "weight_converters"),
-    f"{_LOADING}:revert_weight_conversion": ("model", "state_dict"),
-    f"{_LOADING}:dot_natural_key": (),
-    f"{_LOADING}:WeightConverter": ("source_patterns", "target_patterns", "operations"),
-}
+if TYPE_CHECKING:
+    from lazyload.frameworks.transformers import Sources, Transformers
 
 
 def describe_model(config: Mapping[str, Any], tensors: Tensors) -> Skeleton | None:
-    """None unless transformers itself has the model. A folder's own code is never run."""
+    """None unless transformers is installed and has the model. Only then is torch imported."""
     if not (config.get("model_type") and importlib.util.find_spec("transformers")):
         return None
     try:
-        require("transformers", PrivateApi("5.1", "6", "5.27", _NAMES))
-        model = _build(config)
+        from lazyload.frameworks.transformers import build_on_meta
+
+        framework = build_on_meta(config)
     except UsageError:
         return None
     except Exception as error:  # each model's code fails in its own way
         log.warning("transformers can't build the model, so only the stored names serve: %r", error)
         return None
-    return _describe(model, tensors) if model else None
+    return _describe(framework, tensors) if framework else None
 
 
-def _build(config: Mapping[str, Any]) -> Any:
-    import transformers
-
-    if config["model_type"] not in transformers.CONFIG_MAPPING:
-        return None
-    parsed = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
-    classes = [getattr(transformers, name, None) for name in parsed.architectures or ()]
-    base = transformers.PreTrainedModel
-    classes = [cls for cls in classes if isinstance(cls, type) and issubclass(cls, base)]
-    for auto in ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM"):
-        classes.append(getattr(transformers, f"MODEL_FOR_{auto}_MAPPING").get(type(parsed), None))
-    cls = next(filter(None, classes), None)
-    with torch.device("meta"):  # eager attention, since a config may name a kernel to download
-        return cls and cls._from_config(parsed, attn_implementation="eager")
-
-
-def _describe(model: Any, tensors: Tensors) -> Skeleton:
-    from transformers import core_model_loading as loading
-    from transformers.conversion_mapping import get_model_conversion_mapping
+def _describe(framework: Transformers, tensors: Tensors) -> Skeleton:
     from transformers.pytorch_utils import Conv1D
 
-    state, steps = model.state_dict(), get_model_conversion_mapping(model)
-    converters = [step for step in steps if isinstance(step, loading.WeightConverter)]
-    renamings = [step for step in steps if step not in converters]
-    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
-
-    def target_of(name: str) -> tuple[str, str | None]:
-        prefix = model.base_model_prefix
-        target, pattern = loading.rename_source_key(name, renamings, converters, prefix, state)
-        return (name, None) if target not in state and name in state else (target, pattern)
-
     def rename(name: str) -> str:
-        target, pattern = target_of(name)
+        target, pattern = framework.target_of(name)
         return target if pattern is None else name
 
-    sources: dict[str, dict[str | None, list[str]]] = {}
-    for name in sorted(tensors, key=loading.dot_natural_key):
-        target, pattern = target_of(name)
-        sources.setdefault(target, {}).setdefault(pattern, []).append(name)
+    model, state, sources = framework.model, framework.state, framework.sources(tensors)
     parameters = {}
     for target in sources.keys() & state.keys():
-        found, module = sources[target], model.get_submodule(target.rpartition(".")[0])
-        converter = next((by_pattern[pattern] for pattern in found if pattern), None)
-        groups = [
-            found[key]
-            for key in (converter.source_patterns if converter else [None])
-            if key in found
-        ]
-        parameter = _assemble(tuple(state[target].shape), groups, converter, tensors)
+        module = model.get_submodule(target.rpartition(".")[0])
+        parameter = _assemble(tuple(state[target].shape), sources[target], tensors)
         is_transposed = isinstance(module, Conv1D) or getattr(module, "is_transposed", False)
         parameters[target] = parameter._replace(is_transposed=is_transposed)
 
@@ -98,22 +52,21 @@ def _describe(model: Any, tensors: Tensors) -> Skeleton:
             if member in parameters and parameters[member].parts:
                 tie[member] = parameters[member].parts[0].name
             else:
-                (tie[member],) = loading.revert_weight_conversion(model, {member: state[member]})
+                tie[member] = framework.saved_name(member)
     for tie in ties.values():
         for stored in [parameters[member] for member in tie if member in parameters][:1]:
             for member in tie:
                 parameters.setdefault(member, stored)
     shapes = {name: parameter.shape for name, parameter in parameters.items()}
-    is_filled = sources.keys() <= state.keys() and shapes == {n: t.shape for n, t in state.items()}
+    is_used = sum(len(sources[n].patterns) for n in sources if n in state) == len(tensors)
+    is_filled = is_used and shapes == {name: tensor.shape for name, tensor in state.items()}
     return Skeleton(parameters, tuple(ties.values()), rename, is_filled)
 
 
-def _assemble(
-    shape: tuple[int, ...], groups: Sequence[Sequence[str]], converter: Any, tensors: Tensors
-) -> Parameter:
-    """Follows the steps that only stack and join. A group is the tensors of one pattern."""
+def _assemble(shape: tuple[int, ...], sources: Sources, tensors: Tensors) -> Parameter:
+    """Follows the steps that only stack and join."""
+    groups, steps = sources.groups(), sources.steps()
     origin, first = [0] * len(shape), tensors[groups[0][0]].shape
-    steps = {type(step).__name__: step for step in converter.operations} if converter else {}
     obstacle = Parameter(shape, (), obstacle=" and ".join(steps) or "several names")
     if first == shape and getattr(steps.get("Transpose"), "check_dims", False):
         del steps["Transpose"]

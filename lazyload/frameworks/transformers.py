@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from contextlib import suppress
 from copy import copy, deepcopy
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Collection, Mapping
+from typing import Any, Collection, Mapping, NamedTuple
 
 import torch
 import transformers
@@ -26,7 +26,7 @@ from lazyload.frameworks.base import (
     renamed,
 )
 from lazyload.frameworks.conversions import convert_lazily
-from lazyload.frameworks.private_api import PrivateApi
+from lazyload.frameworks.private_api import PrivateApi, require
 from lazyload.frameworks.wrappers import stand_in
 
 _MODEL = "transformers.modeling_utils:PreTrainedModel"
@@ -40,15 +40,50 @@ _NAMES_4 = {
 _NAMES_5 = {
     f"{_MODEL}._init_weights": ("module",),
     f"{_MODEL}._adjust_missing_and_unexpected_keys": ("loading_info",),
+    f"{_MODEL}._from_config": ("config",),
     "transformers.conversion_mapping:get_model_conversion_mapping": ("model",),
     f"{_LOADING}:rename_source_key": ("source_key", "weight_renamings", "weight_converters"),
     f"{_LOADING}:dot_natural_key": (),
     f"{_LOADING}:revert_weight_conversion": ("model", "state_dict"),
     f"{_MODEL}.save_pretrained": ("state_dict", "save_original_format"),
+    f"{_LOADING}:WeightConverter": ("source_patterns", "target_patterns", "operations"),
     f"{_LOADING}:WeightConverter.add_tensor": ("target_key", "source_key", "source_pattern"),
     f"{_LOADING}:WeightConverter.convert": ("layer_name", "model", "config"),
 }
 IS_VERSION_4 = transformers.__version__.startswith("4.")
+
+
+class Sources(NamedTuple):
+    """The stored tensors that version 5 makes one of the model's from."""
+
+    converter: Any  # None if they are only renamed
+    patterns: dict[str, Any]  # the converter's, by their names
+
+    def steps(self) -> dict[str, Any]:
+        """By the names of their classes."""
+        return {type(step).__name__: step for step in getattr(self.converter, "operations", ())}
+
+    def groups(self) -> list[list[str]]:
+        """The names that match each pattern, in the converter's order."""
+        patterns = self.converter.source_patterns if self.converter else [None]
+        groups = ([n for n, own in self.patterns.items() if own == each] for each in patterns)
+        return [group for group in groups if group]
+
+
+def build_on_meta(config: Mapping[str, Any]) -> Transformers | None:
+    """None unless transformers 5 itself has the model. A folder's own code is never run."""
+    require("transformers", Transformers.apis[-1])
+    if config["model_type"] not in transformers.CONFIG_MAPPING:
+        return None
+    parsed = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(deepcopy(dict(config)))
+    classes = [getattr(transformers, name, None) for name in parsed.architectures or ()]
+    base = transformers.PreTrainedModel
+    classes = [cls for cls in classes if isinstance(cls, type) and issubclass(cls, base)]
+    for auto in ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM"):
+        classes.append(getattr(transformers, f"MODEL_FOR_{auto}_MAPPING").get(type(parsed), None))
+    cls = next(filter(None, classes), None)
+    with torch.device("meta"):  # eager attention, since a config may name a kernel to download
+        return Transformers(cls._from_config(parsed, attn_implementation="eager")) if cls else None
 
 
 class Transformers(Framework):
@@ -58,7 +93,9 @@ class Transformers(Framework):
     def converted(self, saved: Mapping[str, Expression], origin: Origin) -> Tensors:
         if IS_VERSION_4:
             return renamed(saved, self._names_4(saved))
-        names, groups = self._names_5(saved)
+        sources = {n: own for n, own in self.sources(saved).items() if n in self.state}
+        names = {old: n for n, own in sources.items() if not own.converter for old in own.patterns}
+        groups = {name: own for name, own in sources.items() if own.converter}
         results: Tensors = {}
         rest = dict(saved)
         for target, (converter, patterns) in groups.items():
@@ -168,6 +205,37 @@ class Transformers(Framework):
         size = default_shard_size(transformers.PreTrainedModel)
         return Published(path.stem, {"": saved}, size, {"total_parameters": model.num_parameters()})
 
+    def target_of(self, saved: str) -> tuple[str, str | None]:
+        """The model's name for a stored tensor in version 5, and the pattern of its converter."""
+        from transformers.core_model_loading import rename_source_key
+
+        prefix, state = self.model.base_model_prefix, self.state
+        target, pattern = rename_source_key(saved, *self._steps, prefix, state)
+        return (saved, None) if target not in state and saved in state else (target, pattern)
+
+    def sources(self, saved: Collection[str]) -> dict[str, Sources]:
+        """By the names that version 5 gives them, whether or not the model has those."""
+        from transformers.core_model_loading import dot_natural_key
+
+        by_pattern = {pattern: each for each in self._steps[1] for pattern in each.source_patterns}
+        found: dict[str, dict[str, Any]] = {}
+        for name in sorted(saved, key=dot_natural_key):
+            target, pattern = self.target_of(name)
+            found.setdefault(target, {})[name] = pattern
+        sources = {}
+        for target, patterns in found.items():  # what needs no converting comes first
+            plain = {name: None for name, pattern in patterns.items() if pattern is None}
+            converter = None if plain else by_pattern[next(iter(patterns.values()))]
+            sources[target] = Sources(converter, plain or patterns)
+        return sources
+
+    def saved_name(self, name: str) -> str:
+        """Of a tensor that version 5 saves in one piece."""
+        from transformers.core_model_loading import revert_weight_conversion
+
+        (saved,) = revert_weight_conversion(self.model, {name: self.state[name]})
+        return str(saved)
+
     def _names_4(self, saved: Collection[str]) -> dict[str, str]:
         model, prefix, names = self.model, f"{self.model.base_model_prefix}.", {}
         mapping = model._get_key_renaming_mapping(list(saved), model._checkpoint_conversion_mapping)
@@ -176,25 +244,15 @@ class Transformers(Framework):
             names[old] = next((form for form in forms if form in self.state), old)
         return names
 
-    def _names_5(self, saved: Collection[str]) -> tuple[dict[str, str], dict[str, Any]]:
-        """The new names, and for each converted tensor its converter and its sources' patterns."""
-        from transformers import core_model_loading as loading
+    @cached_property
+    def _steps(self) -> tuple[list[Any], list[Any]]:
+        """The renamings and the converters of version 5."""
         from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import WeightConverter
 
-        steps, state = get_model_conversion_mapping(self.model), self.state
-        converters = [step for step in steps if isinstance(step, loading.WeightConverter)]
-        renamings = [step for step in steps if not isinstance(step, loading.WeightConverter)]
-        by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
-        prefix = self.model.base_model_prefix
-        names: dict[str, str] = {}
-        groups: dict[str, Any] = {}
-        for name in sorted(saved, key=loading.dot_natural_key):
-            target, pattern = loading.rename_source_key(name, renamings, converters, prefix, state)
-            if target in state and pattern is None:
-                names[name] = target
-            elif target in state:
-                groups.setdefault(target, (by_pattern[pattern], {}))[1][name] = pattern
-        return names, groups
+        steps = get_model_conversion_mapping(self.model)
+        converters = [step for step in steps if isinstance(step, WeightConverter)]
+        return [step for step in steps if not isinstance(step, WeightConverter)], converters
 
     def _convert(
         self, converter: Any, target: str, patterns: dict[str, str], sources: dict[str, Any]
