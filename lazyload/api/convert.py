@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Iterator, Mapping
+from typing import TYPE_CHECKING, ContextManager, Iterator
 
 from lazyload.api.arguments import (
     check_choice,
@@ -31,13 +32,12 @@ from lazyload.engine.staging import Block
 from lazyload.errors import CheckpointError, UsageError
 from lazyload.export.folders import open_adapter, open_model_folder
 from lazyload.export.layout import Exported
-from lazyload.export.skeleton import Skeleton
+from lazyload.frameworks.skeleton import describe_model
 from lazyload.layouts import open_components
 from lazyload.layouts.huggingface.diffusers import SeveralModels
 from lazyload.layouts.huggingface.files import TORCH_SUFFIXES
 from lazyload.planning.catalog import Catalog
 from lazyload.planning.omissions import log_omissions
-from lazyload.quantization.scheme import Tensors
 from lazyload.storage.base import Folder
 
 if TYPE_CHECKING:
@@ -114,7 +114,8 @@ def convert(
 
     try:
         check_source_is_safe(conversion)
-        run_job(conversion, force, write, checksums, progress)
+        with nullcontext() if adapter is None else _one_thread():
+            run_job(conversion, force, write, checksums, progress)
         if force and not is_file:
             check_not_hidden(conversion)
     except OSError as error:
@@ -149,17 +150,15 @@ def _open_models(
 
 def _export(source: Catalog, config: AnyPath | None, adapter: AnyPath | None) -> Catalog:
     layout = Exported(source)
-    if config is not None:
-        layout.take_config(open_model_folder(parse_source(config)), _describe_model)
-    if adapter is not None:
-        layout.merge(open_adapter(parse_source(adapter)), _describe_model)
+    model = None if config is None else open_model_folder(parse_source(config))
+    lora = None if adapter is None else open_adapter(parse_source(adapter))
+    if not (model and any(".base_layer." in name for name in model.reference)):  # as Phi-4 has
+        layout.take_base(lora)
+    if model:
+        layout.take_config(model, describe_model)
+    if lora:
+        layout.merge(lora, describe_model)
     return Catalog(source.path, layout, parse_rules(None))
-
-
-def _describe_model(config: Mapping[str, Any], tensors: Tensors) -> Skeleton | None:
-    from lazyload.frameworks.skeleton import describe_model  # most conversions never import torch
-
-    return describe_model(config, tensors)
 
 
 def _log_plan(conversion: Conversion, path: Path) -> None:
@@ -173,6 +172,12 @@ def _log_plan(conversion: Conversion, path: Path) -> None:
         log.warning("%s", note)
     if conversion.left_out:
         log.warning("left out of %s: %s", path, conversion.omissions())
+
+
+def _one_thread() -> ContextManager[None]:
+    from lazyload.runtime.calculate import one_thread
+
+    return one_thread()
 
 
 def _calculate(name: str, block: Block, operands: Iterator[Block]) -> None:

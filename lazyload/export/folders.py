@@ -45,7 +45,7 @@ def open_model_folder(path: str) -> ModelFolder:
             "of the model that was trained."
         )
     names, reference = _own_weights(folder)
-    if "quantization_config" in config:  # its tensors are not those of the model in training
+    if config != unquantized(config):  # its tensors are not those of the model in training
         reference = {}
     paths = [folder.path, *(posixpath.join(folder.path, name) for name in names)]
     return ModelFolder(folder, config, reference, paths)
@@ -62,6 +62,15 @@ def open_adapter(path: str) -> Adapter:
         found = filter(folder.has, ("tokenizer_config.json", *_TOKENIZER_FILES))
         tokenizer = {name: folder.file(name) for name in found}
     return Adapter(settings, select(open_file(weights), ""), tokenizer, [folder.path, source.name])
+
+
+def unquantized(config: dict[str, Any]) -> dict[str, Any]:
+    """A tower may have a quantization of its own. compressed-tensors once used another key."""
+    return {
+        key: unquantized(value) if isinstance(value, dict) and "model_type" in value else value
+        for key, value in config.items()
+        if not (value and key in ("quantization_config", "compression_config"))
+    }
 
 
 def _folder_with(path: str, name: str, what: str) -> Folder:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
 from functools import cached_property
 from typing import Any, Callable, Mapping
 
 from lazyload.core.dtypes import DType
 from lazyload.core.manifest import Source
-from lazyload.core.text import name_tensors
+from lazyload.core.text import listing, name_tensors
 from lazyload.errors import CheckpointError
-from lazyload.export.folders import Adapter, ModelFolder
+from lazyload.export.folders import Adapter, ModelFolder, unquantized
 from lazyload.export.lora import Merge
 from lazyload.export.names import Misfit, OtherNames, fit_names
 from lazyload.export.settings import ADAPTER_CONFIG
 from lazyload.export.skeleton import HEAD, Skeleton, guess_skeleton
+from lazyload.export.wrapped import base_names
 from lazyload.formats.payload import Shard
 from lazyload.layouts.base import Layout
 from lazyload.layouts.corrections import (
@@ -33,13 +35,19 @@ from lazyload.quantization.experts import unfuse_experts
 from lazyload.quantization.packed import packed_names
 from lazyload.quantization.scheme import Tensors
 from lazyload.rules import Rule, RuleTable
+from lazyload.storage.local import LOCAL
 
 # Asks the framework about a config's model. It imports torch.
 Describe = Callable[[Mapping[str, Any], Tensors], "Skeleton | None"]
 
 _TOKENIZER = (
     r"tokenizer(_config)?\.json|(added_tokens|special_tokens_map)\.json|chat_template\.jinja"
+    r"|additional_chat_templates/.*"
 )
+_OLD_TEMPLATE = "chat_template.json"  # a processor prefers it to chat_template.jinja
+_TUNED_FILES = ("tokenizer_config.json", "chat_template.jinja", "generation_config.json")
+# vLLM looks for these where the config names no quantization.
+_QUANTIZER_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 
 
 class Exported(Layout):
@@ -59,6 +67,18 @@ class Exported(Layout):
         self._changes: dict[str, Any] = {}  # to the config
         self._model: ModelFolder | None = None
         self._adapter: Adapter | None = None
+
+    def take_base(self, adapter: Adapter | None) -> None:
+        """Leaves out the source's own adapter, whether it lies among its tensors or beside them."""
+        names, own = base_names(self.name, self._tensors, adapter), self.config_file(ADAPTER_CONFIG)
+        if names:
+            self._rename(names)
+            self.notes.append("it holds peft's layers, so only the base's weights are taken")
+        elif own and not (adapter and _is_same(own.name, adapter.settings.source)):
+            self.notes.append(
+                f"the adapter of {own.name} is neither merged nor copied. To merge it, pass its "
+                "folder as --adapter"
+            )
 
     def take_config(self, model: ModelFolder, describe: Describe) -> None:
         self._refuse_quantized("--config")
@@ -80,10 +100,11 @@ class Exported(Layout):
             if HEAD in names and HEAD not in model.reference:
                 self.notes.append(
                     "the head is stored apart from the embeddings, so it is kept. If they were "
-                    f"tied in training, --exclude {self._stored[names[HEAD]]} saves its space"
+                    f"tied in training, --exclude {self._stored[names[HEAD]]} saves its space. If "
+                    "not, set tie_word_embeddings to false, or vLLM will pass it over"
                 )
-        self._tensors = {new: self._tensors[old] for new, old in names.items()}
-        self._stored = {new: self._stored.get(old, old) for new, old in names.items()}
+        self._rename(names)
+        self._note_replaced(model)
         self.family, self.stem, self.index_file = HuggingFace.family, "", ""
         self.root, self.config_folders, self._model = model.folder, [model.folder], model
         self.inputs = [*self.inputs, *model.paths]
@@ -135,9 +156,8 @@ class Exported(Layout):
             return given
         config = _changed(given, self._changes)
         if self._model:  # it describes other weights than these
-            config = with_dtype(config, self._main_dtype)
-            for key in ("quantization_config", NAMED_WEIGHTS):
-                config.pop(key, None)
+            config = with_dtype(unquantized(config), self._main_dtype)
+            config.pop(NAMED_WEIGHTS, None)
             if config.keys().isdisjoint(DTYPE_KEYS):
                 config["torch_dtype"] = self._main_dtype.name
         return config
@@ -151,9 +171,13 @@ class Exported(Layout):
             for name, source in found.items()
             if name != ADAPTER_CONFIG and not name.startswith(f"{files.ADAPTER}.")
         }
+        if self._model:
+            kept = {name: source for name, source in kept.items() if name not in _QUANTIZER_FILES}
         if self._adapter and self._adapter.tokenizer:  # a mix of two would be neither
             kept = {n: s for n, s in kept.items() if not re.fullmatch(_TOKENIZER, n)}
             kept.update(self._adapter.tokenizer)
+            if "chat_template.jinja" in kept and _OLD_TEMPLATE not in self._adapter.tokenizer:
+                kept.pop(_OLD_TEMPLATE, None)
         correct = super().correct_configs if self._model else self._source.layout.correct_configs
         corrected = correct(kept, world_size, dtype)
         if HF_CONFIG in corrected and (self._model or self._changes):
@@ -167,6 +191,19 @@ class Exported(Layout):
         for dtype, _, own, *_ in self._tensors.values():
             nbytes[dtype] = nbytes.get(dtype, 0) + (own if dtype.kind == "float" else 0)
         return max(nbytes, key=nbytes.__getitem__)
+
+    def _rename(self, names: Mapping[str, str]) -> None:
+        self._tensors = {new: self._tensors[old] for new, old in names.items()}
+        self._stored = {new: self._stored.get(old, old) for new, old in names.items()}
+
+    def _note_replaced(self, model: ModelFolder) -> None:
+        """Training may have changed the chat template, or the tokens that end a reply."""
+        own = [source.name for source in map(self.config_file, _TUNED_FILES) if source]
+        if own and not _is_same(model.folder.path, posixpath.dirname(own[0])):
+            self.notes.append(
+                f"the files of {model.folder.path} replace {listing(own)}. If training changed "
+                "those, put them in the folder that --config names"
+            )
 
     def _fit(self, model: ModelFolder, describe: Describe) -> dict[str, str]:
         """The framework is asked only where the answer would otherwise be no."""
@@ -215,6 +252,10 @@ class Exported(Layout):
                 f"{self.name} is quantized (it holds {name_tensors(sorted(scales)[:1])}), and "
                 f"{option} needs floats. Pass the model that was quantized, with --quantize."
             )
+
+
+def _is_same(path: str, other: str) -> bool:
+    return LOCAL.resolve(path) == LOCAL.resolve(other)
 
 
 def _is_by_token(name: str) -> bool:

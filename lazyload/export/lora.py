@@ -25,7 +25,7 @@ _ROLE = re.compile(
     r"(.+)\.(lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector"
     r"|token_adapter\.trainable_tokens_delta)"
 )
-_HOLDERS = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save)(?=\.|$)")
+HOLDERS = re.compile(r"\.(base_layer|token_adapter|original_module|modules_to_save)(?=\.|$)")
 
 
 @dataclass
@@ -50,13 +50,12 @@ class Merge:
             if role:
                 layers.setdefault(role[1], {})[role[2]] = tensor
             elif self.settings.is_saved_whole(name) and ".original_module." not in name:
-                copies[_HOLDERS.sub("", name)] = tensor
+                copies[HOLDERS.sub("", name)] = tensor
             else:
-                self._replace(_HOLDERS.sub("", name), tensor)
+                self._replace(HOLDERS.sub("", name), tensor)
+        # Embeddings come before a head that is tied to them.
         for layer in sorted(layers, key=lambda layer: "lora_A.weight" in layers[layer]):
-            self._merge_layer(
-                _HOLDERS.sub("", layer), layers[layer]
-            )  # embeddings, then a tied head
+            self._merge_layer(HOLDERS.sub("", layer), layers[layer])
         for name, tensor in copies.items():
             if not self.settings.is_set("ensure_weight_tying"):
                 self._untie(name)

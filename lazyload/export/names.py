@@ -23,6 +23,7 @@ Reference = Dict[str, Optional[Shape]]  # the model's own weights. An index tell
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_(checkpoint|fsdp)_wrapped_module|_forward_module)\.")
 # Files hold these, and the model makes them anew or has no use for them.
 _DISPENSABLE = re.compile(r"(.*\.)?(inv_freq|position_ids|masked_bias|attn\.bias|mtp\..*)")
+_EMBEDDINGS = re.compile(r"(?<![^.])(embed_tokens|wte|word_embeddings)\.weight$")
 _LAYER = re.compile(r"(?<![^.])(?:layers?|h|blocks?)\.([0-9]{1,9})\.")
 
 
@@ -70,7 +71,11 @@ def _fit_reference(
     layers = positive(config.get("num_hidden_layers"))
     extra = {name: shapes[old] for name, old in names.items() if name not in reference}
     lost = {name: shape for name, shape in reference.items() if name not in names}
-    for new, old in _pair(extra, lost).items():
+    pairs, embeddings = _pair(extra, lost), [name for name in lost if _EMBEDDINGS.search(name)]
+    if HEAD in extra.keys() - pairs.values() and config.get("tie_word_embeddings", True):
+        for name in embeddings if len(embeddings) == 1 else ():
+            pairs.setdefault(name, HEAD)  # of tied names, safetensors' save_model keeps the first
+    for new, old in pairs.items():
         names[new] = names.pop(old)
         del extra[old], lost[new]
     for name, old in names.items():
@@ -87,6 +92,8 @@ def _fit_reference(
         lost = {n: s for n, s in lost.items() if (_layer_of(n) or 0) < (layers or 1)}
     held, saved = _experts(extra), _experts(lost)
     stacked = {n for n in held if n in saved and (held[n] == saved[n] or None in lost.values())}
+    # If both sides have them one by one, or both have stacks, they differ in more than that.
+    stacked &= _with_single_experts(extra) ^ _with_single_experts(lost)
     faults = [
         f"{what} {name_tensors(needed)}"
         for what, own in (("it lacks", lost), ("the model has no", map(names.__getitem__, extra)))
@@ -108,14 +115,15 @@ def _fit_reference(
 def _pair(extra: Mapping[str, Shape], lost: Reference) -> dict[str, str]:
     """A model holds some tensors under other paths than it saves them under.
 
-    Two names pair if their numbers, layer and shape agree, and each is most like the other.
+    Two names pair if their shapes agree, each is most like the other, and they differ only in
+    parts that one of them has more, before its layer's number. An encoder is no decoder.
     """
     groups: dict[object, tuple[list[str], list[str]]] = {}
     for side, names in enumerate((extra, lost)):
         for name in names:
-            words = name.split(".")
-            key = *filter(str.isdigit, words), *words[-2:]
-            groups.setdefault(key, ([], []))[side].append(name)
+            words = _words(name)
+            start = next((n for n, word in enumerate(words) if word.isdigit()), -2)
+            groups.setdefault(tuple(words[start:]), ([], []))[side].append(name)
     pairs = {}
     for ours, theirs in groups.values():
         for name in ours:
@@ -127,10 +135,19 @@ def _pair(extra: Mapping[str, Shape], lost: Reference) -> dict[str, str]:
 
 
 def _most_like(name: str, others: Collection[str]) -> str | None:
-    words = set(name.split("."))
-    distances = {other: len(words ^ set(other.split("."))) for other in others}
+    words, parts = set(_words(name)), {other: set(_words(other)) for other in others}
+    distances = {
+        other: len(words ^ own)
+        for other, own in parts.items()
+        if words - own <= {"model"} or own - words <= {"model"}
+    }
     nearest = [other for other, n in distances.items() if n == min(distances.values())]
     return nearest[0] if len(nearest) == 1 else None
+
+
+def _words(name: str) -> list[str]:
+    """transformers 5 calls any block of experts `mlp`."""
+    return name.replace(".block_sparse_moe.", ".mlp.").split(".")
 
 
 def _experts(shapes: Mapping[str, Shape | None]) -> Counter[int | None]:
@@ -140,6 +157,10 @@ def _experts(shapes: Mapping[str, Shape | None]) -> Counter[int | None]:
         if _expert_layer(name) is not None:
             counts[_expert_layer(name)] += prod(shape or ())
     return counts
+
+
+def _with_single_experts(names: Collection[str]) -> set[int | None]:
+    return {_layer_of(name) for name in names if re.search(r"\.experts\.(expert_)?[0-9]", name)}
 
 
 def _expert_layer(name: str) -> int | None:
@@ -162,7 +183,7 @@ def _fit_sizes(
     is_headless = len(tables) == 1 and bool(re.search("CausalLM|LMHead", architectures))
     prefix = _wrapper_prefix(shapes, keeps_last=is_headless)
     numbers = set(map(_layer_of, shapes))
-    foreign = [name for name in shapes if re.search(r"\.(lora_\w+|base_layer)\.", name)]
+    foreign = [name for name in shapes if re.search(r"\.lora_\w+\.", name)]
     if foreign:
         raise Misfit(f"it holds peft's layers, such as {foreign[0]!r}")
     heads = [name for name in shapes if name.endswith(f".{HEAD}") and name != prefix + HEAD]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import contextmanager
 from functools import partial
 from itertools import repeat
 from operator import methodcaller
@@ -23,6 +24,17 @@ from lazyload.runtime.memory import copy_bits, require_real_tensors
 SERIAL_ELEMENTS = 32_768
 
 
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """For products, which BLAS shares out at any size. Each change restarts a pool of torch's."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def calculate(name: str, block: Block, operands: Iterator[Block]) -> None:
     """An operand lasts until the next is taken. Those of a product or a rescaling last in pairs."""
     require_real_tensors()
@@ -40,6 +52,7 @@ def calculate(name: str, block: Block, operands: Iterator[Block]) -> None:
         rows = next(values)
         wanted, flat = next(values), rows.flatten(1)
         flat.mul_((wanted / torch.linalg.norm(flat, dim=1))[:, None])
+        _check_finite(name, flat)
         result.copy_(rows[box_at(node.origin, node.shape)])
     elif isinstance(node, Quantized):
         copy_bits(next(values)[box_at(node.origin, node.shape)], result)
@@ -88,7 +101,11 @@ def _multiply(name: str, factors: Iterator[Tensor], result: Tensor, scale: float
             result.addmm_(left[:, 0], right[0].t(), beta=int(number > 0))
         else:
             (result.add_ if number else result.copy_)(torch.einsum("...r,...r->...", left, right))
-    if not result.mul_(scale).sum().isfinite():
+    _check_finite(name, result.mul_(scale))
+
+
+def _check_finite(name: str, merged: Tensor) -> None:
+    if not merged.sum().isfinite():
         raise CheckpointError(
             f"The adapter gives {name!r} a NaN or an infinity. Its training may have diverged: "
             "take an earlier checkpoint."

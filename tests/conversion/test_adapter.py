@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import assert_same, code_blocks, load, python, refused
+from support import assert_same, code_blocks, load, python, refused, save
 from test_adapter_blocks import save_adapter
 
 import lazyload
@@ -171,6 +171,53 @@ def test_training_shards_take_a_config_and_an_adapter(tmp_path, case):
     assert_within_a_rounding(merged.state_dict(), expected.state_dict())
 
 
+def wrapped_state(root):
+    tuned = peft.PeftModel.from_pretrained(open_model(root / "base"), root / "lora")
+    return {f"module.{name}": tensor for name, tensor in tuned.state_dict().items()}
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "DoRA",
+        "copies",
+        "tied both",
+        "tied tokens",
+        "lora_bias",
+        "stacked experts",
+        "renamed towers",
+    ],
+)
+def test_a_model_that_was_saved_inside_peft_takes_its_adapter_once(tmp_path, case):
+    kind, options = CASES[case]
+    expected = train(tmp_path, kind, **options)
+    save(wrapped_state(tmp_path), tmp_path / "step.pt")
+    merged = open_model(merge(tmp_path, "step.pt", config=tmp_path / "base"))
+    assert_within_a_rounding(merged.state_dict(), expected.state_dict())
+
+
+def test_a_source_with_pefts_layers_needs_a_base_and_its_own_adapter(tmp_path):
+    train(tmp_path)
+    save(wrapped_state(tmp_path), tmp_path / "step.pt")
+    with refused("holds peft's layers", "as --adapter"):
+        merge(tmp_path, "step.pt", config=tmp_path / "base", adapter=None)
+    with refused("without the weights of its base"):
+        merge(tmp_path, "lora", config=tmp_path / "base")
+    train(tmp_path, r=8)
+    with refused("differ in .*lora_A"):
+        merge(tmp_path, "step.pt", config=tmp_path / "base")
+
+
+def test_an_adapter_beside_the_source_is_merged_or_pointed_out(tmp_path, caplog):
+    train(tmp_path)
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        (tmp_path / "base" / name).write_bytes((tmp_path / "lora" / name).read_bytes())
+    merge(tmp_path, adapter=tmp_path / "base")
+    assert "neither merged nor copied" not in caplog.text
+    merge(tmp_path, force=True)
+    assert "neither merged nor copied" in caplog.text
+
+
 @pytest.mark.parametrize("case", ["every linear layer", "DoRA", "embeddings", "tokens"])
 def test_ranks_are_cut_from_the_merged_model(tmp_path, case):
     expected = train(tmp_path, **CASES[case][1])
@@ -276,14 +323,20 @@ def test_a_model_that_transformers_lacks_is_merged_by_its_stored_names(tmp_path,
 
 def test_the_adapters_tokenizer_replaces_the_bases_and_the_adapter_is_not_copied(tmp_path):
     train(tmp_path)
-    for name in ("tokenizer_config.json", "special_tokens_map.json", "tokenizer.model"):
+    stale = "tokenizer_config.json", "special_tokens_map.json", "chat_template.json"
+    for name in (*stale, "tokenizer.model"):
         (tmp_path / "base" / name).write_text("{}")
+    (tmp_path / "lora" / "chat_template.jinja").write_text("new")
     (tmp_path / "lora" / "tokenizer_config.json").write_text('{"pad_token": "<new>"}')
     for name in ("adapter_config.json", "adapter_model.safetensors"):
         (tmp_path / "base" / name).write_bytes((tmp_path / "lora" / name).read_bytes())
     out = merge(tmp_path)
     configs = {"config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.model"}
-    assert {path.name for path in out.iterdir()} == {"model.safetensors", *configs}
+    assert {path.name for path in out.iterdir()} == {
+        "model.safetensors",
+        "chat_template.jinja",
+        *configs,
+    }
     assert "<new>" in (out / "tokenizer_config.json").read_text()
 
 

@@ -126,6 +126,31 @@ def test_an_adapter_that_has_diverged_is_an_error(tmp_path):
         merge(tmp_path)
 
 
+def test_a_magnitude_that_has_diverged_is_an_error(tmp_path):
+    prepare(tmp_path)
+    norms = {"layer.lora_magnitude_vector": torch.full((6,), float("inf"))}
+    factors = {A: torch.ones(2, 4), B: torch.ones(6, 2)}
+    save_adapter(tmp_path / "lora", {**factors, **norms}, use_dora=True)
+    with refused("'layer.weight' a NaN"):
+        merge(tmp_path)
+
+
+def test_products_take_one_thread_and_torch_gets_the_others_back(tmp_path, monkeypatch):
+    def addmm_(*arguments, **options):
+        seen.add(torch.get_num_threads())
+        return real(*arguments, **options)
+
+    prepare(tmp_path)
+    seen, real, before = set(), torch.Tensor.addmm_, torch.get_num_threads()
+    monkeypatch.setattr(torch.Tensor, "addmm_", addmm_)
+    torch.set_num_threads(2)
+    try:
+        merge(tmp_path)
+        assert (seen, torch.get_num_threads()) == ({1}, 2)
+    finally:
+        torch.set_num_threads(before)
+
+
 def test_a_quantized_base_is_refused(tmp_path):
     prepare(tmp_path)
     codes = {"layer.weight": torch.ones(6, 4, dtype=torch.int8), "layer.SCB": torch.ones(6)}

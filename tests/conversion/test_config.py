@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from support import assert_same, load, python, refused, save
 from test_adapter import MODELS, edit, open_model, randomize, transformers
 
@@ -67,6 +68,19 @@ def test_a_tied_head_need_not_be_stored(tmp_path, listed):
     out = convert(tmp_path, {f"net.{name}": own.data for name, own in model.named_parameters()})
     assert "model.norm.weight" in load(out)
     assert_opens_as(out, model)
+
+
+def test_embeddings_that_are_stored_only_as_their_tied_head_get_their_name(tmp_path):
+    model = trained(tmp_path, "tied")
+    out = convert(tmp_path, without(model.state_dict(), "embed_tokens"))
+    assert load(out).keys() == load(tmp_path / "base").keys()
+    assert_opens_as(out, model)
+
+
+def test_a_model_may_have_pefts_layers_of_its_own(tmp_path):
+    state = renamed(trained(tmp_path).state_dict(), "q_proj", "q_proj.base_layer")
+    save_file(state, tmp_path / "base" / "model.safetensors")
+    assert_same(load(convert(tmp_path, state)), state)
 
 
 def test_a_distributed_checkpoint_with_checkpointed_layers_opens(tmp_path):
@@ -138,7 +152,9 @@ MISFITS = {
         "nothing",
         lambda s: {**{f"net.{k}": v for k, v in s.items()}, "loss.weight": torch.ones(1)},
     ),
-    "peft's layers": ("nothing", lambda s: renamed(s, "q_proj", "q_proj.base_layer")),
+    "peft's layers": ("nothing", lambda s: renamed(s, "q_proj", "q_proj.lora_A")),
+    "has no .*cross_attn": ("weights", lambda s: renamed(s, "self_attn", "cross_attn")),
+    "has no .*blocks": ("index", lambda s: renamed(s, "layers", "blocks")),
 }
 
 
@@ -154,6 +170,32 @@ def test_too_few_experts_are_refused(tmp_path):
     state = trained(tmp_path, "mixtral").state_dict()
     with refused("it lacks .*experts"):
         convert(tmp_path, {k: v[1:] if v.dim() == 3 else v for k, v in state.items()})
+
+
+@pytest.mark.parametrize("listed", ["weights", "index"])
+def test_single_experts_under_other_names_are_refused(tmp_path, listed):
+    trained(tmp_path / "whole", "mixtral")
+    trained(tmp_path, "mixtral", listed)
+    with refused("it lacks .*w1"):
+        convert(tmp_path, renamed(load(tmp_path / "whole" / "base"), ".w1.", ".first."))
+
+
+def test_no_trace_of_the_bases_quantization_stays(tmp_path):
+    state = trained(tmp_path, "llava").state_dict()
+    path, entry = tmp_path / "base" / "config.json", {"quant_method": "modelopt"}
+    text = json.loads(path.read_text())["text_config"]
+    edit(path, text_config={**text, "quantization_config": entry}, compression_config=entry)
+    (tmp_path / "base" / "hf_quant_config.json").write_text(json.dumps(entry))
+    assert not any("modelopt" in own.read_text() for own in convert(tmp_path, state).glob("*.json"))
+
+
+def test_a_tokenizer_of_the_source_that_is_replaced_is_pointed_out(tmp_path, caplog):
+    trained(tmp_path).save_pretrained(tmp_path / "step")
+    (tmp_path / "step" / "chat_template.jinja").write_text("new")
+    convert(tmp_path, "base")
+    assert "If training changed" not in caplog.text
+    convert(tmp_path, "step", force=True)
+    assert "step/chat_template.jinja" in caplog.text
 
 
 def test_a_check_by_the_config_alone_is_pointed_out(tmp_path, caplog):
