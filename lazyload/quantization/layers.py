@@ -7,7 +7,7 @@ holds these tables against the classes of transformers.
 from __future__ import annotations
 
 import re
-from typing import Callable, Collection, Iterator, Mapping
+from typing import Collection, Iterator, Mapping
 
 _LINEAR_NAMES = """
 q_proj k_proj v_proj o_proj out_proj qkv_proj gate_proj up_proj down_proj gate_up_proj q_a_proj
@@ -62,9 +62,7 @@ TOWER = "beside the language model"
 FUSED = "fused experts, which transformers can't read one by one for this model"
 
 
-def reason_to_leave(
-    layer: str, model_type: str, is_linear: Callable[[str], bool] | None
-) -> str | None:
+def reason_to_leave(layer: str, model_type: str) -> str | None:
     """`layer` is the name of a matrix, without ".weight"."""
     leaf = layer.rpartition(".")[2]
     if re.match(_TOWER, layer):
@@ -77,8 +75,6 @@ def reason_to_leave(
         return "routers"
     if re.match(_SENSITIVE, layer):
         return "small, and sensitive to rounding"
-    if is_linear and not EXPERT.fullmatch(layer):  # a live model has its experts fused
-        return None if is_linear(f"{layer}.weight") else "not linear layers"
     if leaf in _MAYBE_CONV1D:
         return None if model_type in _WITHOUT_CONV1D else "GPT-2's Conv1D is no linear layer"
     return None if leaf in LINEAR else "not known to be linear layers"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping, NamedTuple
+from typing import Any, Mapping, NamedTuple
 
 from lazyload.core.expression import Expression
 from lazyload.core.text import name_tensors
@@ -26,21 +26,11 @@ class QuantizedModel(NamedTuple):
 
 
 def quantize_model(
-    source: str,
-    tensors: Tensors,
-    config: Mapping[str, Any],
-    scheme_name: str,
-    is_linear: Callable[[str], bool] | None = None,
+    source: str, tensors: Tensors, config: Mapping[str, Any], scheme_name: str
 ) -> QuantizedModel:
-    """`tensors` have their published names, `config` is config.json, and `source` is for errors.
-
-    `is_linear` says which names are the weights of an `nn.Linear`, where a live model can tell.
-    Single experts are known by their names even then.
-    """
-    scheme, refusal = (
-        COMPRESSED_SCHEMES[scheme_name],
-        f"{source} can't be quantized to {scheme_name}",
-    )
+    """`tensors` have their published names, `config` is config.json, and `source` is for errors."""
+    scheme = COMPRESSED_SCHEMES[scheme_name]
+    refusal = f"{source} can't be quantized to {scheme_name}"
     model_type = _check_model(refusal, tensors, config)
     tensors = unfuse_experts(tensors, model_type)
     weights: dict[str, Expression] = {}
@@ -48,7 +38,7 @@ def quantize_model(
     for name, tensor in tensors.items():
         layer = name[: -len(_WEIGHT)] if name.endswith(_WEIGHT) else name
         if len(tensor.shape) == 2 and layer != name:
-            reason = layers.reason_to_leave(layer, model_type, is_linear)
+            reason = layers.reason_to_leave(layer, model_type)
             reason = reason or _obstacle(refusal, scheme, layer, tensors)
             if reason:
                 left[layer] = reason

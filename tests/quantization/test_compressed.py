@@ -19,7 +19,6 @@ from lazyload.engine.executor import Executor
 from lazyload.engine.progress import Progress
 from lazyload.planning.requests import HOST, Request
 from lazyload.quantization.compressed import COMPRESSED_SCHEMES
-from lazyload.quantization.model import quantize_model
 from lazyload.runtime.calculate import calculate
 from lazyload.runtime.sink import TensorSink
 
@@ -238,12 +237,3 @@ def test_the_loading_calls_point_to_convert(tmp_path, scheme):
     ):
         with refused(f"lazyload convert .* --quantize {scheme}"):
             call()
-
-
-def test_a_live_model_says_which_layers_are_linear(tmp_path):
-    own = "model.layers.0.own.weight"
-    path = save({WEIGHT: random(4, 128), own: random(4, 128)}, tmp_path / "a.pt")
-    stored = open_catalog(path, {}).layout.probe.tensors
-    result = quantize_model("it", stored, {"model_type": "new"}, "fp8", own.__eq__)
-    assert list(result.tensors) == [WEIGHT, own, f"{own}_scale"]
-    assert result.left == {LAYER: "not linear layers"}
