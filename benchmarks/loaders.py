@@ -153,6 +153,9 @@ _NOT_FOR_LOADING = tuple(
     for name in (
         "__main__",
         "cli",
+        "frameworks.diffusers",
+        "frameworks.peft",
+        "frameworks.transformers",
         "integrations",
         "patching",
         "lazy.",
