@@ -90,12 +90,16 @@ def test_the_public_calls_under_sanitizers(tmp_path, sanitizer, runtime):
     [
         ("none", ""),
         ("not pinned", "unpinned"),
+        ("half pinned", "crosses the edge"),
+        ("pins overlap", "pinned twice"),
         ("not portable", "pinned for another device only"),
         ("device 0's context", "wrong context"),
         ("slot overwritten", "slot reused too early"),
         ("spinning event", "spins"),
         ("not drained", "unpinned while a copy uses it"),
         ("event not destroyed", "leak: an event"),
+        ("event outlives its context", "destroyed with an event"),
+        ("pin outlives its context", "destroyed with pinned memory"),
         ("left pinned", "leak: pinned memory"),
         ("context left pushed", "leak: a pushed context"),
         ("context not released", "leak: a retained context"),
@@ -114,6 +118,15 @@ def test_the_declarations_match_cuda_h():
     check = [*CXX, *STRICT, "-fsyntax-only", f"-I{include}", STANDIN / "against_cuda_h.cpp"]
     done = subprocess.run(check, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_make_gpu_imports_no_optional_library():
+    script = """import importlib, sys
+absent = "accelerate botocore compressed_tensors diffusers hypothesis matplotlib peft transformers"
+sys.modules.update(dict.fromkeys(absent.split()))
+import test_gpu, benchmarks.suite, benchmarks.trial
+list(map(importlib.import_module, benchmarks.suite.LOADERS["lazyload"].modules))"""
+    python("-c", script, cwd=ROOT / "tests" / "runtime")
 
 
 def test_doctor_copies_to_each_gpu_and_back(standin):

@@ -1,6 +1,7 @@
 """On a real GPU: `make gpu-test`. Only the published model needs a network, or its cache."""
 
 import ctypes
+import gc
 import json
 import os
 import signal
@@ -183,6 +184,7 @@ def test_casts(tmp_path):
 
 
 def test_a_result_that_does_not_fit(path):
+    gc.collect()  # or an earlier test's tensors could be freed later, and make room
     torch.cuda.empty_cache()
     filler = torch.empty(
         torch.cuda.mem_get_info()[0] - (64 << 20), dtype=torch.uint8, device="cuda"
@@ -309,12 +311,13 @@ def test_tensors_of_any_strides_are_read_from_every_gpu(tmp_path, caplog):
 
 
 @pytest.mark.parametrize("waits", [True, False])
-def test_a_tensor_is_read_after_the_work_on_its_stream(tmp_path, monkeypatch, waits):
+@pytest.mark.parametrize("is_turned", [False, True])  # torch gathers it, and would wait for both
+def test_a_tensor_is_read_after_the_work_on_its_stream(tmp_path, monkeypatch, waits, is_turned):
     if not waits:  # which leaves only the order on the stream
         monkeypatch.setattr(devices, "await_stream", lambda *_: None)
     with torch.cuda.stream(torch.cuda.Stream()):
         tensor = torch.empty(3000, 3000, device="cuda").fill_(1)
         torch.cuda._sleep(BUSY_CYCLES)
         tensor.fill_(7)
-        written = write_live(tmp_path, {"a": live("a", tensor), "b": live("b", tensor.t())})
-    assert all(values.eq(7).all() for values in written.values())
+        written = write_live(tmp_path, {"a": live("a", tensor.t() if is_turned else tensor)})
+    assert written["a"].eq(7).all()

@@ -120,13 +120,25 @@ struct Transfer {
   }
 };
 
+// The last pin that has any of these bytes, or the end of the pins.
+auto pin_among(const char* first, const char* end) {
+  auto pin = state.pins.lower_bound(end);
+  const bool is_found =
+      pin != state.pins.begin() && (--pin, pin->first + pin->second.nbytes > first);
+  return is_found ? pin : state.pins.end();
+}
+
 // Counts a copy against the pin that holds its rows on the host. Null if there is none.
 Pin* use_pin(const char* first, size_t pitch, const Transfer& rows, const Queue& queue,
              const std::string& side) {
-  auto pin = state.pins.upper_bound(first);
   const char* end = first + (rows.height - 1) * pitch + rows.width;
-  if (pin == state.pins.begin() || (--pin, end > pin->first + pin->second.nbytes)) {
+  const auto pin = pin_among(first, end);
+  if (pin == state.pins.end()) {
     return fault("unpinned " + side), nullptr;  // the real driver copes, slowly
+  }
+  if (first < pin->first || end > pin->first + pin->second.nbytes) {
+    return fault("a " + side + " crosses the edge of pinned memory"),
+           nullptr;  // it may refuse this
   }
   if (!pin->second.portable && pin->second.device != queue.device) {
     return fault("unpinned " + side + ": it is pinned for another device only"), nullptr;
@@ -224,7 +236,16 @@ Result cuDevicePrimaryCtxRetain(ContextHandle* context, int device) {
 }
 Result cuDevicePrimaryCtxRelease_v2(int device) {
   ENTER();
-  return --state.references[device] < 0 ? fault("a context was released twice") : kSuccess;
+  if (--state.references[device] < 0) return fault("a context was released twice");
+  if (state.references[device] > 0) return kSuccess;
+  // Where torch has not started that GPU, the last release takes all that was made in the context.
+  for (const Marker* marker : state.markers) {
+    if (marker->device == device) fault("a context was destroyed with an event");
+  }
+  for (const auto& [first, pin] : state.pins) {
+    if (pin.device == device) fault("a context was destroyed with pinned memory");
+  }
+  return kSuccess;
 }
 Result cuCtxPushCurrent_v2(ContextHandle context) {
   ENTER();
@@ -255,9 +276,10 @@ Result cuMemFree_v2(DevicePointer pointer) {
 }
 Result cuMemHostRegister_v2(void* data, size_t nbytes, unsigned flags) {
   ENTER_CONTEXT();
-  const Pin pin{nbytes, contexts.back(), (flags & kRegisterPortable) != 0};
-  return state.pins.emplace(static_cast<char*>(data), pin).second ? kSuccess
-                                                                  : fault("pinned twice");
+  const char* first = static_cast<char*>(data);
+  if (pin_among(first, first + nbytes) != state.pins.end()) return fault("pinned twice");
+  state.pins.emplace(first, Pin{nbytes, contexts.back(), (flags & kRegisterPortable) != 0});
+  return kSuccess;
 }
 Result cuMemHostUnregister(void* data) {
   ENTER_CONTEXT();

@@ -27,7 +27,10 @@ def leave(device):
 
 enter(0)
 if fault != "not pinned":
-    cuda.cuMemHostRegister_v2(slot, c_size_t(64), 0 if fault == "not portable" else 1)
+    nbytes = c_size_t(32 if fault == "half pinned" else 64)
+    cuda.cuMemHostRegister_v2(slot, nbytes, 0 if fault == "not portable" else 1)
+if fault == "pins overlap":
+    cuda.cuMemHostRegister_v2(byref(slot, 32), c_size_t(16), 1)
 if fault != "device 0's context":
     enter(1)
 cuda.cuEventCreate(byref(event), 2 if fault == "spinning event" else 3)
@@ -45,10 +48,16 @@ if direction == "down" and fault == "none":
 if fault != "not drained":
     cuda.cuEventSynchronize(event)
     assert direction == "up" or fault != "none" or slot.raw == b"\x55" * 64
+if fault == "event outlives its context":
+    leave(1)
+    enter(1)
 if fault != "event not destroyed":
     cuda.cuEventDestroy_v2(event)
 if fault != "device 0's context":
     leave(1)
+if fault == "pin outlives its context":
+    leave(0)
+    enter(0)
 if fault not in ("not pinned", "left pinned"):
     cuda.cuMemHostUnregister(slot)
 leave(0)
