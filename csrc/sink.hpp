@@ -118,11 +118,13 @@ class FileSink : public Sink {
   bool write_direct(const u8* from, const Rows& rows);
   void write_cached(const u8* from, const Rows& rows);
   void make_room(u64 nbytes);
+  void evict(const Dirty& written) const;
   void sync(Span span, unsigned flags) const;
 
   const std::string path_;
   const std::vector<Span> records_;
   FileDescriptor file_;
+  const bool is_on_overlay_;
   std::optional<FileDescriptor> direct_;
   std::once_flag probed_;
   std::mutex mutex_;

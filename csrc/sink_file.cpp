@@ -1,4 +1,5 @@
 #include <fcntl.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -15,6 +16,7 @@ constexpr u64 kMaxDirtyBytes = 56 * MiB;
 constexpr u64 kWriteBackBytes = 2 * MiB;
 // Shorter writes are joined with their neighbours first.
 constexpr u64 kMinWriteBackBytes = 128 * KiB;
+constexpr u32 kOverlayFs = 0x794C7630;  // from statfs(2)
 
 class FileChannel : public Channel {
  public:
@@ -31,6 +33,11 @@ bool is_unsupported(int code) { return code == EOPNOTSUPP || code == ENOSYS || c
 
 void check(const std::string& path, int code) {
   if (code) throw FileError(path, "cannot write it", code);
+}
+
+bool is_on_overlay(int fd) {
+  struct statfs status;
+  return fstatfs(fd, &status) == 0 && static_cast<u32>(status.f_type) == kOverlayFs;
 }
 
 Span span_of(const Rows& rows) {
@@ -65,6 +72,7 @@ FileSink::FileSink(std::string path, std::vector<Span> records, bool is_shared)
     : path_(std::move(path)),
       records_(std::move(records)),
       file_(path_, O_WRONLY),
+      is_on_overlay_(is_on_overlay(file_.get())),
       shares_(records_.size()) {
   if (path_.empty()) return;
   check(path_, file_.error());
@@ -109,13 +117,15 @@ void FileSink::checksum(const u8* from, const Rows& rows) {
 bool FileSink::write_direct(const u8* from, const Rows& rows) {
   // One byte decides for good. A file system that refuses it is coherent, but might lose a direct
   // write of whole sectors beside a cached one.
-  std::call_once(probed_, [&] {
+  int code = 0;
+  std::call_once(probed_, [&] {  // it must not throw: with an older glibc, the others would hang
     const u8 first = *from;
-    const int code = direct_ ? write_rows(direct_->get(), &first, {0, rows.to, 1}) : 0;
-    is_unsupported(code) ? direct_.reset() : check(path_, code);
+    if (direct_) code = write_rows(direct_->get(), &first, {0, rows.to, 1});
+    if (is_unsupported(code)) direct_.reset();
   });
   if (!direct_) return false;
-  int code = write_rows(direct_->get(), from, rows);
+  check(path_, code);
+  code = write_rows(direct_->get(), from, rows);
   if (code == EFAULT) {  // some kernels can't pin pages that the GPU's driver has registered
     code = 0;
     for (u64 row = 0; row < rows.count && !code; ++row, from += rows.from_stride) {
@@ -147,6 +157,15 @@ void FileSink::write_cached(const u8* from, const Rows& rows) {
 void FileSink::make_room(u64 nbytes) {
   std::unique_lock<std::mutex> lock(mutex_);
   dirty_bytes_ += nbytes;
+  // overlayfs, a container's own file system, ignores sync_file_range. The lock holds the others
+  // up.
+  if (is_on_overlay_ && dirty_bytes_ > kMaxDirtyBytes && !dirty_.empty()) {
+    if (fdatasync(file_.get()) != 0) check(path_, errno);
+    for (; !dirty_.empty(); dirty_.pop_front()) {
+      dirty_bytes_ -= dirty_.front().nbytes;
+      evict(dirty_.front());
+    }
+  }
   while (dirty_bytes_ > kMaxDirtyBytes && !dirty_.empty()) {
     const Dirty oldest = dirty_.front();
     dirty_.pop_front();
@@ -154,12 +173,15 @@ void FileSink::make_room(u64 nbytes) {
     lock.unlock();
     const Span span = oldest.span;
     sync(span, SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER);
-    if (oldest.is_whole) {  // any other page would have to be read again for its next write
-      posix_fadvise(file_.get(), static_cast<off_t>(span.begin), static_cast<off_t>(span.size()),
-                    POSIX_FADV_DONTNEED);
-    }
+    evict(oldest);
     lock.lock();
   }
+}
+
+void FileSink::evict(const Dirty& written) const {
+  if (!written.is_whole) return;  // its pages would have to be read again for their next write
+  posix_fadvise(file_.get(), static_cast<off_t>(written.span.begin),
+                static_cast<off_t>(written.span.size()), POSIX_FADV_DONTNEED);
 }
 
 void FileSink::sync(Span span, unsigned flags) const {

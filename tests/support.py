@@ -227,8 +227,12 @@ def cli(*arguments, **options):
 
 
 def in_tmpfs(folder, size):
-    """A command prefix that gives one process a small file system of its own at `folder`."""
-    script = f'mount -t tmpfs -o size={size} none "$0" && exec "$@"'
+    return in_mount(folder, "tmpfs", f"size={size}")
+
+
+def in_mount(folder, kind, options):
+    """A command prefix that gives one process a file system of its own at `folder`."""
+    script = f'mount -t {kind} -o {options} none "$0" && exec "$@"'
     prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, str(folder)]
     if subprocess.run([*prefix, "true"], capture_output=True).returncode:
         pytest.skip("this machine allows no private mounts")
