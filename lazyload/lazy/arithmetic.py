@@ -14,9 +14,9 @@ import torch
 from lazyload.core.expression import Expression, is_stored, operands_of, operate
 from lazyload.core.views import Geometry
 from lazyload.lazy import operations
-from lazyload.lazy.assignment import allow_assignment
 from lazyload.lazy.buffer import Buffer, View, make_real
 from lazyload.lazy.joint import joint_reader
+from lazyload.lazy.results import pass_as_real
 from lazyload.lazy.wrapper import Wrapper, live_tensors
 from lazyload.runtime import devices, memory, torch_private
 
@@ -78,7 +78,7 @@ def run_arithmetic(func: Any, args: Sequence[Any], kwargs: Any) -> Any:
     view = _extended(operator, dtype, operands[::-1] if is_reflected else operands, alpha)
     if view is None:
         return None
-    allow_assignment(view.buffer.reader)  # it would take the result, were that real
+    pass_as_real(view.buffer.reader)
     return _rewrite(args[0], view.buffer) if is_in_place else type(lazies[0])(view)
 
 
@@ -181,6 +181,7 @@ def _rewrite(target: Wrapper, result: Buffer) -> Wrapper | None:
     if source is None:
         return None
     buffer.reader, buffer.source = result.reader, source
+    result.reader.tensors.update(buffer.tensors)
     if not target.is_inference():
         torch.autograd.graph.increment_version(target)
     return target

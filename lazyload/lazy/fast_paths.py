@@ -13,8 +13,8 @@ import torch
 from lazyload.core.strides import restride
 from lazyload.lazy import operations
 from lazyload.lazy.arithmetic import CALLS, run_arithmetic
-from lazyload.lazy.assignment import allow_assignment
 from lazyload.lazy.buffer import Buffer, View
+from lazyload.lazy.results import pass_as_real
 from lazyload.lazy.wrapper import (
     Wrapper,
     as_detached,
@@ -77,7 +77,7 @@ def _join(func: Any, tensors: Any, dim: Any = 0, **others: Any) -> Any:
         return None
     view = operations.join([tensor._view for tensor in tensors], dim, func is torch.stack)
     if view and view.buffer.reader is not tensors[0]._view.buffer.reader:
-        allow_assignment(view.buffer.reader)
+        pass_as_real(view.buffer.reader)
     return view and type(tensors[0])(view)
 
 
@@ -120,7 +120,7 @@ def _pick(view: View, parts: tuple[Any, ...]) -> View | None:
         return None
     rest = _view(Tensor.__getitem__, view, (*parts[:axis], slice(None), *parts[axis + 1 :]))
     rows: Any = [operations.narrow(rest, axis, pick % length, 1) for pick in picks]
-    allow_assignment(view.buffer.reader)
+    pass_as_real(view.buffer.reader)
     return operations.join(rows, axis, False)
 
 

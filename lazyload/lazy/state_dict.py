@@ -18,6 +18,7 @@ from lazyload.lazy.joint import readers_of
 from lazyload.lazy.operations import dense_strides
 from lazyload.lazy.owners import Kept, every_owner
 from lazyload.lazy.reader import Reader
+from lazyload.lazy.results import hold_for_results
 from lazyload.lazy.tensor import LazyTensor
 from lazyload.lazy.wrapper import live_tensors
 from lazyload.planning.requests import Plan
@@ -57,6 +58,7 @@ class LazyStateDict(Dict[str, torch.Tensor]):
         finally:
             for reader in readers:
                 reader.close()
+        hold_for_results(self._reader)
 
     def is_used_elsewhere(self) -> bool:
         """Whether more than this dict refers to its tensors. It can save a slow search."""

@@ -182,3 +182,37 @@ def test_results_are_kept_as_the_tensors_of_their_blocks_are(files):
     assert len(os.listdir("/proc/self/fd")) == before
     assert torch.equal(model.bias, values(1, "float32")[:, 0] * 2)
     assert torch.equal(model.weight, values(1, "float32") + values(2, "float32"))
+
+
+def added(paths, is_in_place):
+    with lazyload.lazy_state_dict(paths[0]) as a, lazyload.lazy_state_dict(paths[1]) as b:
+        result = a["w"].add_(b["w"]) if is_in_place else a["w"] + b["w"]
+    assert is_lazy(result)
+    return result
+
+
+@pytest.mark.parametrize("is_in_place", [False, True])
+@pytest.mark.parametrize("source", [0, 1])
+@pytest.mark.parametrize("how", ["zip", "legacy", "deleted"])
+def test_a_result_outlives_its_sources(tmp_path, how, source, is_in_place):
+    weights = [random(64, 64, seed=seed) for seed in range(2)]
+    paths = [save({"w": weights[n]}, tmp_path / f"{n}.pt") for n in range(2)]
+    result = added(paths, is_in_place)
+    if how == "deleted":
+        os.remove(paths[source])
+    else:
+        torch.save(result, paths[source], _use_new_zipfile_serialization=how == "zip")
+        assert torch.equal(torch.load(paths[source]), weights[0] + weights[1])
+    assert torch.equal(result, weights[0] + weights[1])
+
+
+def test_only_a_save_over_their_source_reads_the_results(tmp_path):
+    weight, other = random(64, 64), save({}, tmp_path / "other.pt")
+    path = save({"w": weight}, tmp_path / "a.pt")
+    with lazyload.lazy_state_dict(path) as state:
+        result = state["w"] * 2
+        torch.save({}, other)
+        assert is_lazy(result)
+        torch.save(result, path)
+        assert is_lazy(state["w"])
+    assert torch.equal(torch.load(path), weight * 2)
