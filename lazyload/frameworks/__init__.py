@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Iterator
 
 if TYPE_CHECKING:
@@ -31,7 +32,8 @@ def frameworks_in(model: nn.Module) -> Iterator[tuple[str, Framework]]:
     One that was given an adapter in place, as by `add_adapter`, is peft's.
     """
     outer: tuple[str, ...] = ()
-    for name, module in model.named_modules():
+    is_possible = any(package in sys.modules for package, _ in FRAMEWORKS)
+    for name, module in model.named_modules() if is_possible else ():
         is_adapted = "peft_config" in vars(module) and "peft" in sys.modules
         found = ("peft", "PeftModel") if is_adapted else _base_of(type(module))
         if found and not name.startswith(outer):
@@ -39,6 +41,7 @@ def frameworks_in(model: nn.Module) -> Iterator[tuple[str, Framework]]:
             yield outer[-1], _framework(*found, module)
 
 
+@lru_cache(maxsize=256)
 def _base_of(kind: type) -> tuple[str, str] | None:
     bases = ((base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__)
     return next(filter(FRAMEWORKS.__contains__, bases), None)

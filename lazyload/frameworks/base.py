@@ -52,6 +52,7 @@ class Mapped(NamedTuple):
     head: Collection[str] = ()  # the stored names of a head that the model is without
     part: str = ""  # of a peft model: "base" or "adapter"
     derived: Collection[str] = ()  # they were computed from weights that this one replaces
+    copies: Mapping[str, str] = {}  # peft's trainable copies, with their originals
 
 
 class Published(NamedTuple):

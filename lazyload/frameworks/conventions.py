@@ -7,6 +7,9 @@ from typing import Any, Iterator
 import torch
 from torch import nn
 
+# Where peft's wrappers keep the layer that they took the place of.
+PEFT_ORIGINALS = ("base_layer.", "original_module.", "token_adapter.base_layer.")
+
 
 def declared_ties(module: nn.Module) -> Iterator[tuple[str, str]]:
     """Each source with a name that should share its tensor. Both are relative to the module."""

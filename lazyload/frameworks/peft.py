@@ -13,6 +13,7 @@ from torch import nn
 
 from lazyload.core.expression import Expression
 from lazyload.core.patches import Patch
+from lazyload.core.text import log
 from lazyload.errors import CheckpointError
 from lazyload.frameworks import conventions, framework_of, initial
 from lazyload.frameworks.base import Framework, Mapped, Origin, Published, Tensors, renamed
@@ -31,11 +32,17 @@ _WRAPPERS = ("PeftModel", "BaseTuner", "BaseTunerLayer", "AuxiliaryTrainingWrapp
 _ADAPTER_STATE = Patch(peft.peft_model, "get_peft_model_state_dict")
 _CHILDREN = ("base_model", "model", "base_layer", "token_adapter", "original_module")
 _COPY = re.compile(r"\.modules_to_save\.[^.]+(?=\.)")
+# peft saves a resized embedding with all that its wrapper holds, and passes over that in a load.
+_SAVED_TWICE = re.compile(r"(.+)\.(modules_to_save|token_adapter)\.\w+$")
 _DERIVED = re.compile(r"\.(lora_magnitude_vector|trainable_tokens_delta)\.")
 # The ways to initialise LoRA that neither read nor change the base's weights.
 _INDEPENDENT = (True, False, "gaussian", "eva", "orthogonal", "nora")
 # A difference in these changes the model's results, but none of its names or shapes.
 _SCALING = ("lora_alpha", "alpha_pattern", "use_rslora")
+_NOT_LOADED = (
+    "The adapter %r has a saved one's config, but new weights. For trained ones, call load_into "
+    "with its folder too. PeftModel.from_pretrained loses them on the meta device."
+)
 
 
 class Peft(Framework):
@@ -52,6 +59,11 @@ class Peft(Framework):
         added = self.state.keys() - self._base_names.keys()
         if added & saved.keys():
             return Mapped(dict(saved))
+        if any(layer.merged for _, layer in self._layers()):
+            raise CheckpointError(
+                f"{origin.name} can't be loaded while the model's adapter is merged into its base. "
+                "The model is unchanged. Call unmerge_adapter() first."
+            )
         marks = {name for _, layer in self._layers() for name in layer.adapter_layer_names}
         if any(marks.intersection(n.split(".")) or n == "prompt_embeddings" for n in saved):
             return self._map_adapter(saved, origin)
@@ -59,6 +71,9 @@ class Peft(Framework):
 
     def initial_values(self, blanks: Blanks, stored: Callable[[str], Any], seed: int) -> Values:
         left = dict(blanks)
+        for adapter, config in self.model.peft_config.items():
+            if config.inference_mode and any(f".lora_A.{adapter}." in name for name in blanks):
+                log.warning(_NOT_LOADED, adapter)
         for prefix, layer in self._layers():
             names = [n for n in left if n.startswith(f"{prefix}.lora_")]
             if names and _is_a(layer, "LoraLayer"):
@@ -125,6 +140,10 @@ class Peft(Framework):
             group.append(name)
         return {name: group for group in groups.values() for name in group}
 
+    @cached_property
+    def _copying(self) -> set[str]:
+        return {n for n, m in self.model.named_modules() if _is_a(m, "AuxiliaryTrainingWrapper")}
+
     def _layers(self) -> Iterator[tuple[str, Any]]:
         return ((n, m) for n, m in self.model.named_modules() if _is_a(m, "BaseTunerLayer"))
 
@@ -148,16 +167,20 @@ class Peft(Framework):
         adapter = added - sources.keys()
         derived = list(filter(_DERIVED.search, adapter))
         excused, new = excused | adapter, new | adapter
-        return Mapped(tensors, excused, new, growing, base.head, "base", derived)
+        originals = {own: name for name, own in self._base_names.items()}
+        copies = {name: originals[sources[name]] for name in added & tensors.keys()}
+        return Mapped(tensors, excused, new, growing, base.head, "base", derived, copies)
 
     def _check_independent(self, origin: Origin) -> None:
         for config in self.model.peft_config.values():
             how = getattr(config, "init_lora_weights", True)
-            if (how.lower() if isinstance(how, str) else how) not in _INDEPENDENT:
+            is_free = (how.lower() if isinstance(how, str) else how) in _INDEPENDENT
+            if not is_free or getattr(config, "layer_replication", None):
+                setting = "layer_replication" if is_free else f"init_lora_weights={how!r}"
                 raise CheckpointError(
-                    f"{origin.name} holds a base model, and init_lora_weights={how!r} has worked "
-                    "on the weights that it would replace. The model is unchanged. Load the base "
-                    "before the adapter is added."
+                    f"{origin.name} holds a base model, and {setting} has worked on the weights "
+                    "that it would replace. The model is unchanged. Load the base before the "
+                    "adapter is added."
                 )
 
     def _map_adapter(self, saved: Mapping[str, Expression], origin: Origin) -> Mapped:
@@ -178,6 +201,9 @@ class Peft(Framework):
                 f"{origin.name} lacks {error}, which the model's adapter has. The model is "
                 "unchanged. Build it from PeftConfig.from_pretrained of that folder."
             ) from None
+        for name in tensors.keys() - self.state.keys():
+            if (twin := _SAVED_TWICE.match(name)) and twin[1] in self._copying:
+                del tensors[name]
         excused = [n for n in self.state if n in self._base_names or f".{adapter}." not in f".{n}."]
         return Mapped(tensors, excused, part="adapter")
 

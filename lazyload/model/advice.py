@@ -28,6 +28,7 @@ class Gap(NamedTuple):
     unexpected: dict[str, int]
     filled: set[str]
     misfits: int
+    is_adapter: bool
 
 
 def advise(
@@ -50,6 +51,8 @@ def advise(
                 is_all = not (after.missing or after.unexpected)
                 rest = "" if is_all else f" Then {STRICT} passes over the rest."
                 return f"Pass rename={ {pattern: new}!r}, with which {count} would match.{rest}"
+    if gap.is_adapter and gap.unexpected:
+        return "Build the model from PeftConfig.from_pretrained of that folder."
     if not gap.filled:
         return "Check that this is the model's checkpoint, or match the names with key or rename."
     if at_risk := _at_risk(gap, names.plain):
@@ -78,6 +81,7 @@ def _gap(named: Mapping[str, ModelTensor], translation: Translation) -> Gap:
         {name: prod(specs[name].shape) for name in unexpected},
         filled,
         len(common - filled - translation.growing),
+        bool(translation.of_adapter),
     )
 
 
@@ -87,6 +91,8 @@ def _at_risk(gap: Gap, plain: Callable[[str], str]) -> list[str]:
     Those lie in a layer that lacks a tensor, have a size that could make one, or extend the name
     of one that is loaded, as its scales do.
     """
+    if gap.is_adapter:  # all of it was trained
+        return list(gap.unexpected)
     filled = set(map(plain, gap.filled))
     layers = {prefix for name in filled for prefix in _prefixes(name)}
     lacking = {p for name in gap.missing for p in _prefixes(plain(name)) if p in layers}

@@ -17,7 +17,7 @@ from lazyload.model.names import remember_adapter
 from lazyload.model.packed import follow_parts
 from lazyload.model.placement import Examples, Placement, Wanted, parts_of, stored_box
 from lazyload.model.report import LoadReport, log_leftovers, mismatch
-from lazyload.model.tensors import ModelTensor, is_unwritten
+from lazyload.model.tensors import ModelTensor
 from lazyload.model.ties import split_in_fsdp
 from lazyload.model.wiring import warn_of_padded_ties
 from lazyload.runtime import devices, memory, places, torch_private
@@ -136,14 +136,10 @@ def _connect(match: Match, wanted: Wanted) -> None:
 
 
 def _unset(match: Match) -> list[ModelTensor]:
-    if not match.is_emptied:
+    if not match.emptied:
         return []
     filled = {*match.long_tables, *(match.loaded.keys() - match.hooked - match.grown)}
-    return [
-        entry
-        for entry in match.tensors
-        if not (entry in filled or entry.fault) and is_unwritten(entry.tensor)
-    ]
+    return [e for e in match.tensors if id(e.tensor) in match.emptied and e not in filled]
 
 
 def _take_repeated(entry: ModelTensor, table: torch.Tensor, placement: Placement) -> None:
@@ -169,7 +165,7 @@ def _warn(
     on_meta = [entry for entry in match.tensors if entry.tensor.is_meta and entry.is_held]
     if on_meta and match.names.obstacle:
         log.warning("%s", match.names.obstacle)
-    named, translation = match.named, match.translation
+    named, translation, fresh = match.named, match.translation, {*made, *on_meta}
     log_leftovers(
         report,
         unrestored=match.unrestored,
@@ -179,7 +175,6 @@ def _warn(
         unset=[entry.name for entry in unset if not entry.tensor.is_meta],
         initialized=[n for n in report.missing_keys if named.get(n.partition("[")[0]) in made],
         head=translation.head,
-        derived=[
-            name for name in sorted(translation.derived) if named[name] not in {*made, *on_meta}
-        ],
+        derived=[name for name in sorted(translation.derived) if named[name] not in fresh],
+        replaced=translation.replaced,
     )

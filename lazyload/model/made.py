@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import zlib
 from typing import Callable
 
 import torch
 
 from lazyload.core.strides import Box, box_at
+from lazyload.core.text import log, name_tensors
 from lazyload.errors import CheckpointError
 from lazyload.frameworks.initial import Blank
 from lazyload.lazy.expressions import lazy_tensors, real_of
@@ -15,6 +17,8 @@ from lazyload.model.placement import Wanted, parts_of
 from lazyload.model.tensors import ModelTensor
 from lazyload.runtime import memory
 from lazyload.runtime.cast import check_range
+
+MAX_SCALE, ROUNDING = 10_000, 0.02
 
 
 def fill_computed(match: Match, wanted: Wanted) -> None:
@@ -29,7 +33,7 @@ def initialize(
     match: Match, wanted: Wanted, blank: list[ModelTensor], get_seed: Callable[[], int]
 ) -> list[ModelTensor]:
     """Returns those that now have values. Each rank makes all of a tensor, and keeps its shard."""
-    plain, done = match.names.plain, []
+    plain, done, changed = match.names.plain, [], []
     entries = {
         plain(entry.name): entry for entry in blank if entry in wanted.placements and entry.is_held
     }
@@ -49,14 +53,32 @@ def initialize(
             for name, e in entries.items()
             if name.startswith(prefix)
         }
-        for name, values in framework.initial_values(blanks, stored, seed):
+        own_seed = zlib.crc32(prefix.encode(), seed)  # or two models would get one head
+        for name, values in framework.initial_values(blanks, stored, own_seed):
             done.append(entries[prefix + name])
+            if _looks_scaled(done[-1].tensor, values):
+                changed.append(done[-1].name)
             _write(done[-1], values, wanted, _region(match, done[-1]))
+    if changed:
+        log.warning(
+            "The model looks as it does after to_empty(), so these were computed from its config. "
+            "If you had changed them, do it again: %s",
+            name_tensors(changed),
+        )
     for entry in match.grown.intersection(blank).difference(done):
         raise CheckpointError(f"The model's code does not initialise the new rows of {entry.name}.")
     if any(isinstance(entry.tensor, torch.nn.Parameter) for entry in done):
         torch.rand(1, device="cpu")  # so that the next model gets another seed
     return done
+
+
+def _looks_scaled(old: torch.Tensor, new: torch.Tensor) -> bool:
+    """As a rotary table is for a longer context. What to_empty() leaves is seldom so near."""
+    if old.is_meta or type(old) is not torch.Tensor or old.shape != new.shape:
+        return False
+    ratios = (old.detach().cpu().double() / new.double())[new != 0]
+    is_near = ((ratios > 1 / MAX_SCALE) & (ratios < MAX_SCALE)).all()
+    return bool(is_near and ((ratios - 1).abs() > ROUNDING).any())
 
 
 def _region(match: Match, entry: ModelTensor) -> Box:

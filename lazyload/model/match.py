@@ -17,13 +17,7 @@ from lazyload.model.hooks import Hooks, find_hooks
 from lazyload.model.names import Names, Translation
 from lazyload.model.packed import unpack
 from lazyload.model.report import MAY_BE_MISSING, ROTARY_TABLES, LoadReport, mismatch, tolerate
-from lazyload.model.tensors import (
-    HOOKS_MAY_MEND,
-    ModelTensor,
-    ModelTensors,
-    is_unwritten,
-    looks_emptied,
-)
+from lazyload.model.tensors import HOOKS_MAY_MEND, ModelTensor, ModelTensors, find_emptied
 from lazyload.model.ties import SameValues, restore_declared, untie_different
 from lazyload.planning.specs import TensorSpec, TensorSpecs
 from lazyload.runtime.cast import cast_refusal
@@ -48,7 +42,7 @@ class Match:
     extra_specs: dict[str, TensorSpec]
     unrestored: list[str]  # extra state that the checkpoint lacks, or that is no plain data
     untied: list[str]
-    is_emptied: bool  # what is not loaded may have no values
+    emptied: set[int]  # see `find_emptied`
     report: LoadReport
     names: Names
     translation: Translation
@@ -85,12 +79,12 @@ def match_model(
     saved_packed: Mapping[Expression, Packed],
 ) -> Match:
     """Changes nothing in the model."""
-    hooks, is_emptied = find_hooks(model), looks_emptied(model)
-    names = Names(model, hooks.rewriting)
+    hooks, emptied = find_hooks(model), find_emptied(model)
+    names = Names(model, hooks.rewriting, emptied)
     translation = names.translate(found.named, stored, origin)
     specs = translation.specs
     found, untied = untie_different(model, found, specs, same_values)
-    (named, tensors), left_untied = restore_declared(model, found, specs, same_values, is_emptied)
+    (named, tensors), left_untied = restore_declared(model, found, specs, same_values, emptied)
     whole = named
     packed: list[ModelTensor] = []
     if saved_packed:
@@ -137,7 +131,7 @@ def match_model(
         step = _advise_on_faults(common, specs) if faults else advice()
         raise mismatch(origin.name, report, faults, f"{names.obstacle} {step}".lstrip())
     filled = {*matched, *long_tables}
-    blank = _blank(names, named, tensors, filled, translation.new, is_emptied)
+    blank = _blank(names, named, tensors, filled, translation.new, emptied)
     blank += {entry: None for entry in grown.values() if entry.tensor.is_meta}
     computed = {named[n]: own for n, own in translation.computed.items() if named.get(n) in loaded}
     return Match(
@@ -156,7 +150,7 @@ def match_model(
         extra_specs,
         unrestored,
         untied + left_untied,
-        is_emptied,
+        emptied,
         report,
         names,
         translation,
@@ -171,7 +165,8 @@ def match_model(
 def _advise_on_faults(common: dict[str, ModelTensor], specs: TensorSpecs) -> str:
     misfits = [n for n, e in common.items() if not e.fault and specs[n].shape != e.tensor.shape]
     advice = "Check that world_size and quantize are those that the model was built for."
-    if len({name.rpartition(".")[0] for name in misfits}) == 1 and len(misfits) < len(common):
+    last = {name.rpartition(".")[0] for name in list(common)[-1:]}
+    if {name.rpartition(".")[0] for name in misfits} == last and len(misfits) < len(common):
         advice += " If that is a new head, leave the old one out with exclude."
     return advice
 
@@ -182,21 +177,26 @@ def _blank(
     tensors: list[ModelTensor],
     filled: Collection[ModelTensor],
     new: set[str],
-    is_emptied: bool,
+    emptied: set[int],
 ) -> list[ModelTensor]:
     """Those without values, which the model's framework is to initialise.
 
-    A parameter must be on meta, since a deep copy of a trained model looks emptied too.
+    What training changes must be on meta, since a deep copy of a trained model looks emptied too.
     """
-    saved = set(named.values())
-    allowed = {e for name, e in named.items() if name in new or name.endswith(MAY_BE_MISSING)}
+    left = {name: entry for name, entry in named.items() if entry not in filled}
+    trained = {entry for name, entry in left.items() if not name.endswith(ROTARY_TABLES)}
+    allowed = {e for name, e in left.items() if name in new or name.endswith(MAY_BE_MISSING)}
+
+    def is_blank(entry: ModelTensor) -> bool:
+        if entry in trained or isinstance(entry.tensor, torch.nn.Parameter):
+            return entry.tensor.is_meta and (entry in allowed or entry not in trained)
+        return entry.tensor.is_meta or id(entry.tensor) in emptied
+
     blank = [
         entry
         for entry in tensors
         if not (entry.fault or entry in filled)
-        and (entry in allowed or entry not in saved)
-        and (entry.tensor.is_meta or (is_emptied and is_unwritten(entry.tensor)))
-        and (entry.tensor.is_meta or not isinstance(entry.tensor, torch.nn.Parameter))
+        and is_blank(entry)
         and not is_wrapper(local_tensor(entry.tensor))
     ]
     prefixes = tuple(prefix for prefix, _ in names.frameworks) if blank else ()

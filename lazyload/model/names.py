@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, Callable, Collection, Mapping
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import nn
 
 from lazyload.core.expression import join
@@ -18,6 +19,7 @@ from lazyload.model.extra_state import EXTRA_STATE
 from lazyload.model.tensors import ModelTensor, saved_prefix
 from lazyload.planning.specs import Target, TensorSpecs, make_specs
 from lazyload.runtime import devices
+from lazyload.runtime.dtensor import local_tensor
 
 # These parts of a stored name can only be a wrapper's, unlike `module.`.
 WRAPPERS = ("_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module.")
@@ -36,6 +38,7 @@ class Translation:
     growing: set[str] = field(default_factory=set)
     derived: set[str] = field(default_factory=set)
     head: list[str] = field(default_factory=list)
+    replaced: list[str] = field(default_factory=list)  # copies that lose values of their own
     of_adapter: set[str] = field(default_factory=set)
     own_name: Callable[[str], str] = str  # for any other stored name, such as a module's
 
@@ -43,9 +46,10 @@ class Translation:
 class Names:
     """A model's names, with and without its wrappers."""
 
-    def __init__(self, model: nn.Module, rewriting: tuple[str, ...]) -> None:
+    def __init__(self, model: nn.Module, rewriting: tuple[str, ...], emptied: set[int]) -> None:
         """`rewriting` has the prefixes under which the model's own code may take other names."""
         self._model, self._rewriting, self.plain = model, rewriting, plain_names(model)
+        self._emptied = emptied
         self.obstacle = ""  # why a framework can't be asked
 
     @cached_property
@@ -81,9 +85,16 @@ class Names:
             if mapped.part == "adapter":
                 result.of_adapter.update(_own(own, prefix, mapped.tensors))
             elif mapped.part == "base":
-                kept = {
-                    n for n in named if n.startswith(self._wrapped(prefix)) and _is_kept(named[n])
-                }
+                start = self._wrapped(prefix)
+                kept = {n for n in named if n.startswith(start) and _is_kept(named[n])}
+                for name, source in mapped.copies.items():
+                    name, original = own[prefix + name], state[prefix + source]
+                    if name in kept or self._is_blank(named[name].tensor):
+                        continue
+                    if self._is_blank(original):  # so peft itself has loaded an adapter
+                        kept.add(name)
+                    elif _differ(named[name].tensor, original):
+                        result.replaced.append(name)
                 result.excused |= kept
                 result.derived -= kept
                 tensors = {name: t for name, t in tensors.items() if own.get(name) not in kept}
@@ -96,6 +107,9 @@ class Names:
                 expressions[name] = _placeholder(name, tensor, specs)
         result.specs = make_specs(origin.name, expressions, Target(), bool)
         return result
+
+    def _is_blank(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_meta or id(tensor) in self._emptied
 
     def _readings(self, specs: TensorSpecs, named: Collection[str]) -> list[Callable[[str], str]]:
         """From a stored name to a plain one. A wrapped model's file may have been saved so too."""
@@ -161,6 +175,11 @@ def remember_adapter(entries: Collection[ModelTensor]) -> None:
 def _is_kept(entry: ModelTensor) -> bool:
     is_filled = any(key in _from_adapter.get(module, ()) for module, key in entry.holders)
     return is_filled and not entry.tensor.is_meta
+
+
+def _differ(*pair: torch.Tensor) -> bool:
+    first, second = map(local_tensor, pair)
+    return not torch.equal(first, second.to(first.device, first.dtype))
 
 
 def _own(own: Mapping[str, str], prefix: str, names: Collection[str]) -> list[str]:

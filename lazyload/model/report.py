@@ -64,6 +64,7 @@ def log_leftovers(
     initialized: Sequence[str],
     head: Sequence[str],
     derived: Sequence[str],
+    replaced: Sequence[str],
 ) -> None:
     made = set(initialized)
     leftovers = {
@@ -76,6 +77,8 @@ def log_leftovers(
         "The model is a base model, so this head is not loaded": head,
         "peft computed these from the base's earlier weights. Load an adapter over them, or load "
         "the base before the adapter is added": derived,
+        "peft's copies had values of their own, and now have the base's. If those were an "
+        "adapter's, load it again": replaced,
         "Not in the model, and not loaded": report.unexpected_keys,
         "Extra state that is not saved, or is no plain data, is left as it was": unrestored,
         "Still on the meta device, so give them values before the model runs": on_meta,

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from lazyload.errors import UsageError
-from lazyload.frameworks import conventions
+from lazyload.frameworks import conventions, frameworks_in
 from lazyload.model.extra_state import EXTRA_STATE
 from lazyload.runtime import torch_private
 from lazyload.runtime.dtensor import local_tensor
@@ -143,23 +143,29 @@ def saved_prefix(module_name: str) -> str:
     return f"{module_name}.".replace(torch_private.CHECKPOINT_WRAPPER, "").lstrip(".")
 
 
-def looks_emptied(model: nn.Module) -> bool:
-    """Whether nothing has ever written to the parameters, as after to_empty().
+def find_emptied(model: nn.Module) -> set[int]:
+    """The ids of the tensors that may have no values, as after to_empty(). A deep copy's look so.
 
-    A layer's own initialization moves its version counter, and transformers marks what it loads.
+    Nothing must have written to the parameters around them. In a framework's model, that need only
+    hold for most, since it may have got a head or an adapter since.
     """
-    has_any = False
-    for parameter in model.parameters():
-        if _fault(parameter) or parameter.is_meta or not is_unwritten(parameter):
-            return False
-        has_any = True
-    return has_any
+    modules = [own.model for _, own in frameworks_in(model) if _is_mostly_unwritten(own.model)]
+    if next(model.parameters(), None) is not None and all(map(_is_unwritten, model.parameters())):
+        modules = [model]
+    tensors = (tensor for module in modules for tensor in (*module.parameters(), *module.buffers()))
+    return set(map(id, filter(_is_unwritten, tensors)))
 
 
-def is_unwritten(tensor: torch.Tensor) -> bool:
-    if tensor.is_inference() or conventions.is_initialized(tensor):
+def _is_mostly_unwritten(model: nn.Module) -> bool:
+    sizes = [(p.numel(), _is_unwritten(p)) for p in model.parameters() if not _fault(p)]
+    return sum(size if is_unwritten else -size for size, is_unwritten in sizes) > 0
+
+
+def _is_unwritten(tensor: torch.Tensor) -> bool:
+    """A layer's initialization moves its version counter, and transformers marks what it loads."""
+    if _fault(tensor) or tensor.is_meta or tensor.is_inference():
         return False
-    return not torch_private.version_of(tensor)
+    return not (conventions.is_initialized(tensor) or torch_private.version_of(tensor))
 
 
 def _fault(tensor: torch.Tensor) -> str:

@@ -62,14 +62,14 @@ def restore_declared(
     tensors: ModelTensors,
     specs: TensorSpecs,
     same_values: SameValues,
-    is_emptied: bool,
+    emptied: set[int],
 ) -> tuple[ModelTensors, list[str]]:
     """accelerate's init_empty_weights, and to_empty(), undo a model's ties.
 
     Also gives the names that stay untied, since they differ in the checkpoint.
     """
     named, every = tensors
-    if not (is_emptied or any(entry.tensor.is_meta for entry in every if not entry.fault)):
+    if not (emptied or any(entry.tensor.is_meta for entry in every if not entry.fault)):
         return tensors, []
     pairs = {
         (saved_prefix(f"{prefix}.{source}")[:-1], saved_prefix(f"{prefix}.{target}")[:-1]): None
@@ -78,10 +78,10 @@ def restore_declared(
     }
     untied = {}
     for source_name, target_name in (*pairs, *_meta_twins(named)):
-        source, target = named.get(source_name), named.get(target_name)
+        source, target = (_declared(named, name) for name in (source_name, target_name))
         if not source or not target or source is target or not _can_tie(source, target):
             continue
-        if not (is_emptied or source.tensor.is_meta):
+        if not (source.tensor.is_meta or emptied >= {id(source.tensor), id(target.tensor)}):
             continue
         saved = [
             next((specs[name] for name in named if named[name] is entry and name in specs), None)
@@ -103,6 +103,13 @@ def split_in_fsdp(model: nn.Module, tensors: list[ModelTensor]) -> None:
         if entry.is_untied and entry.fsdp:
             entry.fsdp = [torch_private.split_fsdp(model, entry.fsdp[0], entry.adopted)]
             entry.connect()
+
+
+def _declared(named: dict[str, ModelTensor], name: str) -> ModelTensor | None:
+    """peft may have wrapped its layer since."""
+    path, dot, key = name.rpartition(".")
+    forms = (f"{path}{dot}{inner}{key}" for inner in ("", *conventions.PEFT_ORIGINALS))
+    return next((named[form] for form in forms if form in named), None)
 
 
 def _can_split(model: nn.Module, entry: ModelTensor) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
@@ -106,9 +107,13 @@ def restore_state(
     state: StatePlan, reading: ReadOptions, progress: Progress, get_seed: Callable[[], int]
 ) -> LoadReport:
     """Modules come first, since an optimizer casts its state to its parameters as they are then."""
+
+    def own_seed(prefix: str) -> int:
+        return zlib.crc32(prefix.encode(), get_seed())
+
     missing, unexpected = [], []
     for prefix, fill in state.modules:
-        report = fill_model(*fill, reading, progress, get_seed)
+        report = fill_model(*fill, reading, progress, partial(own_seed, prefix))
         missing += [prefix + name for name in report.missing_keys]
         unexpected += [prefix + name for name in report.unexpected_keys]
     for restore in state.restores:

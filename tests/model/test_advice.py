@@ -50,6 +50,12 @@ def test_a_head_that_one_side_lacks_may_be_passed_over(tmp_path, saved, built):
     assert "Then strict=False" in text
 
 
+def test_only_the_last_layer_is_taken_for_a_head(tmp_path):
+    saved = {**BODY, "head.w": (9, 4)}
+    assert "exclude" in advice(tmp_path, saved, {**saved, "head.w": (2, 4)})
+    assert "exclude" not in advice(tmp_path, saved, {**saved, "body.0.up": (5, 4)})
+
+
 def test_no_rename_is_advised_that_unmatches_a_name_or_misfits(tmp_path):
     flat, head = dict.fromkeys("abc", (4, 4)), {"head": (30, 3)}
     assert "rename=" not in advice(tmp_path, {**flat, **head}, {**under("net.", flat), **head})

@@ -64,6 +64,40 @@ def test_a_model_without_values_becomes_from_pretraineds(tmp_path, caplog, name,
     assert "before" not in caplog.text  # "give them values before the model runs"
 
 
+def test_an_emptied_model_may_have_got_a_head_or_a_parent_since(llama):
+    for cls in (CAUSAL, transformers.AutoModelForSequenceClassification):
+        model = on_meta(llama, cls).to_empty(device="cpu")
+        model.model.rotary_emb.inv_freq.data.fill_(torch.nan)
+        if cls is not CAUSAL:
+            model.score.reset_parameters()
+        parent = nn.ModuleDict({"lm": model, "value": nn.Linear(2, 2)})
+        missing, _ = lazyload.load_into(parent, llama, strict=False, rename={"^": "lm."})
+        assert "lm.lm_head.weight" not in missing
+        assert_same(tensors_of(model.model), tensors_of(CAUSAL.from_pretrained(llama).model))
+
+
+def test_a_deep_copy_keeps_its_statistics_and_its_own_head(llama, tmp_path):
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1])
+    trained = transformers.ResNetModel(config)
+    trained(torch.randn(2, 3, 16, 16))
+    average = copy.deepcopy(trained).double()
+    path = save({name: p.detach() for name, p in trained.named_parameters()}, tmp_path / "a.pt")
+    lazyload.load_into(average, path, strict=False)
+    assert_same(tensors_of(average), tensors_of(trained.double()))
+
+    model = copy.deepcopy(CAUSAL.from_pretrained(llama))
+    model.lm_head = nn.Linear(*model.lm_head.weight.shape[::-1], bias=False)
+    assert lazyload.load_into(model, llama, strict=False) == (["lm_head.weight"], [])
+
+
+@pytest.mark.parametrize("factor", [1, 4])
+def test_a_scaled_table_is_not_computed_again_in_silence(llama, caplog, factor):
+    model = copy.deepcopy(CAUSAL.from_pretrained(llama))
+    model.model.rotary_emb.inv_freq = model.model.rotary_emb.inv_freq / factor
+    lazyload.load_into(model.bfloat16(), llama)
+    assert ("do it again: model.rotary_emb.inv_freq" in caplog.text) == (factor > 1)
+
+
 def test_the_base_models_prefix_both_ways(llama, tmp_path, mixtral, caplog):
     base = on_meta(mixtral, transformers.AutoModel)
     assert lazyload.load_into(base, mixtral) == ([], [])
@@ -171,6 +205,17 @@ def test_a_new_head_follows_the_seed_and_is_reported(llama, caplog):
     assert heads[0].std().item() == pytest.approx(0.5, rel=0.1)
     assert "initialised as the model does, so train them: score.weight" in caplog.text
     assert_same(tensors_of(model.model), tensors_of(CAUSAL.from_pretrained(llama).model))
+
+
+def test_two_models_get_different_heads(llama, tmp_path):
+    state = load_file(llama / "model.safetensors")
+    path = save({"a": state, "b": state}, tmp_path / "a.pt")
+    flat = save({f"{key}.{n}": state[n] for key in "ab" for n in state}, tmp_path / "flat.pt")
+    for kind, file in ((dict, path), (nn.ModuleDict, flat)):
+        cls = transformers.AutoModelForSequenceClassification
+        models = kind({key: on_meta(llama, cls) for key in "ab"})
+        lazyload.load_into(models, file, strict=False)
+        assert not torch.equal(models["a"].score.weight, models["b"].score.weight)
 
 
 def test_what_has_values_or_is_in_another_file_is_not_initialised(llama):

@@ -86,6 +86,62 @@ def test_base_and_adapter_in_either_order(base, tmp_path, kind):
         assert torch.equal(logits(model), logits(trained))
 
 
+@pytest.mark.parametrize("kind", ["lora", "copied head", "embedding"])
+@pytest.mark.parametrize("is_emptied_first", [False, True])
+def test_an_emptied_model_gets_back_its_tie_and_tables(base, tmp_path, kind, is_emptied_first):
+    trained, model = train(base, CONFIGS[kind](), tmp_path), build(base)
+    if is_emptied_first:
+        model = peft.get_peft_model(model.to_empty(device="cpu"), CONFIGS[kind]())
+    else:
+        model = peft.get_peft_model(model, CONFIGS[kind]()).to_empty(device="cpu")
+    for path in (base, tmp_path):
+        assert lazyload.load_into(model, path) == ([], [])
+    assert torch.equal(logits(model), logits(trained))
+
+
+def test_copies_that_peft_itself_has_filled(base, tmp_path, caplog):
+    trained = train(base, CONFIGS["copied head"](), tmp_path)
+    model = peft.PeftModel.from_pretrained(build(base), tmp_path, low_cpu_mem_usage=True)
+    lazyload.load_into(model, base)
+    assert torch.equal(model.lm_head.weight, trained.lm_head.weight)
+    assert "loses them on the meta device" in caplog.text
+    lazyload.load_into(peft.get_peft_model(build(base, "cpu"), CONFIGS["copied head"]()), base)
+    assert "load it again" not in caplog.text
+    lazyload.load_into(peft.PeftModel.from_pretrained(build(base, "cpu"), tmp_path), base)
+    assert "load it again: " in caplog.text
+
+
+@pytest.mark.parametrize(
+    "more", [{"modules_to_save": ["embed_tokens", "lm_head"]}, {"trainable_token_indices": [5]}]
+)
+def test_an_adapter_that_was_saved_with_its_embeddings(base, tmp_path, more):
+    trained = train(base, CONFIGS["lora"](**more), tmp_path)
+    trained.save_pretrained(tmp_path, save_embedding_layers=True)
+    model = peft.get_peft_model(build(base), CONFIGS["lora"](**more))
+    for path in (base, tmp_path):
+        assert lazyload.load_into(model, path) == ([], [])
+    assert torch.equal(logits(model), logits(trained))
+
+
+def test_no_part_of_an_adapter_is_advised_away(base, tmp_path):
+    train(base, CONFIGS["dora"](), tmp_path)
+    with refused("Unexpected.*lora_magnitude_vector", "PeftConfig.from_pretrained") as caught:
+        lazyload.load_into(peft.get_peft_model(build(base), CONFIGS["lora"]()), tmp_path)
+    assert "strict=False" not in str(caught.value)
+
+
+def test_a_base_that_peft_has_rearranged_or_merged_into_is_refused(base):
+    swapped = CONFIGS["lora"](layer_replication=[[1, 2], [0, 1]])
+    with refused("layer_replication", "before the adapter is added"):
+        lazyload.load_into(peft.get_peft_model(build(base), swapped), base)
+    model = peft.get_peft_model(build(base, "cpu"), CONFIGS["lora"]())
+    model.merge_adapter()
+    with refused("unmerge_adapter"):
+        lazyload.load_into(model, base)
+    model.unmerge_adapter()
+    assert lazyload.load_into(model, base) == ([], [])
+
+
 def test_an_adapter_that_was_added_in_place(base, tmp_path):
     trained = train(base, CONFIGS["lora"](), tmp_path)
     model = peft.inject_adapter_in_model(CONFIGS["lora"](), build(base), "mine")
