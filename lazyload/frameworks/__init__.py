@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import sys
-from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Iterator
 
 if TYPE_CHECKING:
@@ -41,7 +40,6 @@ def frameworks_in(model: nn.Module) -> Iterator[tuple[str, Framework]]:
             yield outer[-1], _framework(*found, module)
 
 
-@lru_cache(maxsize=256)
 def _base_of(kind: type) -> tuple[str, str] | None:
     bases = ((base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__)
     return next(filter(FRAMEWORKS.__contains__, bases), None)

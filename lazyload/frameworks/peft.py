@@ -204,7 +204,12 @@ class Peft(Framework):
         for name in tensors.keys() - self.state.keys():
             if (twin := _SAVED_TWICE.match(name)) and twin[1] in self._copying:
                 del tensors[name]
-        excused = [n for n in self.state if n in self._base_names or f".{adapter}." not in f".{n}."]
+        own = tuple(
+            f"{name}.{adapter}."
+            for name, module in self.model.named_modules(remove_duplicate=False)
+            if isinstance(module, (nn.ModuleDict, nn.ParameterDict)) or _is_a(module, "BufferDict")
+        )
+        excused = [n for n in self.state if n in self._base_names or not f"{n}.".startswith(own)]
         return Mapped(tensors, excused, part="adapter")
 
     def _loaded_by_peft(self, adapter: str, saved: dict[str, Any]) -> dict[str, Any]:

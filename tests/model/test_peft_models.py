@@ -151,6 +151,15 @@ def test_an_adapter_that_was_added_in_place(base, tmp_path):
     assert torch.equal(logits(model), logits(trained))
 
 
+def test_an_adapter_may_have_the_name_of_a_layer(base, tmp_path):
+    trained = train(base, CONFIGS["lora"](), tmp_path)
+    model = peft.get_peft_model(build(base), CONFIGS["lora"](), "0")
+    model.add_adapter("1", CONFIGS["lora"]())
+    for path in (base, tmp_path):
+        assert lazyload.load_into(model, path) == ([], [])
+    assert torch.equal(logits(model), logits(trained))
+
+
 def test_a_new_head_and_new_rows_equal_their_copies(base):
     config = peft.LoraConfig(**{**LORA, "task_type": "SEQ_CLS"}, modules_to_save=["embed_tokens"])
     inner = build(base, cls=transformers.AutoModelForSequenceClassification, vocab_size=260)
