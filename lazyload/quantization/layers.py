@@ -1,6 +1,6 @@
 """Which matrices of a transformers model are linear layers to quantize, told from their names.
 
-Only names that are known to be an `nn.Linear` are taken. tests/quantization/test_architectures.py
+Only names that are known to be an `nn.Linear` are taken. tests/quantization/test_layers.py
 holds these tables against the classes of transformers.
 """
 

@@ -265,8 +265,8 @@ def test_a_pipeline_resumes_and_is_replaced_whole(pipeline, out, tmp_path, monke
     with monkeypatch.context() as patch, refused("it resumes"):
         patch.setattr(os, "replace", failing)
         lazyload.convert(pipeline, out)
-    assert not (out / "model_index.json").exists()
-    finished = states([out / "text_encoder" / "model.safetensors", *out.rglob("*.done")])
+    assert os.listdir(out) == [".lazyload-unfinished"]
+    finished = states(out.rglob("*.done"))
     assert states(lazyload.convert(pipeline, out)) == finished
     for folder in (out, tmp_path / "fresh"):
         lazyload.convert(pipeline, folder, max_shard_size="1MB", force=True)

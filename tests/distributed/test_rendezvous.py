@@ -55,7 +55,7 @@ def over_mpi(rank, root):
 
 def test_a_group_without_a_store_is_told_the_way_out(root):
     for outcome in run_ranks(over_mpi, root):
-        assert "an MPI group has none. Pass concurrency=None" in outcome.error
+        assert "an MPI group has none. Use gloo or NCCL; concurrency=None" in outcome.error
 
 
 def slow_index(rank, root, pauses):

@@ -176,7 +176,7 @@ def struck(rank, root, victim, how):
     if rank == victim and how == "absent":
         time.sleep(60)
     elif rank == victim and how == "stuck opening":
-        os.listdir = lambda _: time.sleep(60)
+        os.scandir = lambda _: time.sleep(60)
     elif rank == victim and how == "killed waiting":
         rendezvous.Rendezvous.ranks_ahead = lambda *_: actions["kill"]()
     elif rank == victim:
