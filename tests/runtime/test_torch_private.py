@@ -13,7 +13,7 @@ def test_a_missing_function_is_named(tmp_path):
 import torch, lazyload
 del torch._C._swap_tensor_impl
 try:
-    lazyload.lazy_state_dict({str(save({"w": torch.ones(2)}, tmp_path / "a.pt"))!r})["w"].add_(1)
+    lazyload.lazy_state_dict({str(save({"w": torch.ones(2)}, tmp_path / "a.pt"))!r})["w"].sqrt_()
 except lazyload.CheckpointError as error:
     print(error)"""
     assert "needs torch._C._swap_tensor_impl, which torch" in python("-c", script).stdout
