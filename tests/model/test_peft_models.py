@@ -203,13 +203,14 @@ def step_on_ranks(rank, base, adapter):
         optimizer.step()
     assert losses[0] > losses[1] > losses[2]
     lazyload.load_into(model, adapter)
-    return first, logits(model).tolist()
+    # Worked out here, since the number of threads decides how a product rounds.
+    plain = CAUSAL.from_pretrained(base)
+    assert first == logits(plain).tolist()
+    assert torch.equal(logits(model), logits(peft.PeftModel.from_pretrained(plain, adapter)))
 
 
 @pytest.mark.slow
 def test_a_sharded_model_trains_and_then_takes_an_adapter(base, tmp_path):
-    trained = train(base, CONFIGS["copied head"](), tmp_path)
-    expected = logits(CAUSAL.from_pretrained(base)).tolist(), logits(trained).tolist()
+    train(base, CONFIGS["copied head"](), tmp_path)
     for outcome in run_ranks(step_on_ranks, base, tmp_path, size=2, seconds=600):
         assert not outcome.error
-        assert outcome.value == expected

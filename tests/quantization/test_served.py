@@ -92,7 +92,9 @@ def test_a_published_model(tmp_path, scheme):
     )
     model, _ = open_quantized(transformers.LlamaForCausalLM, source, scheme)
     tokenizer = transformers.AutoTokenizer.from_pretrained(f"{source}-{scheme}")
-    prompt = tokenizer("The capital of France is", return_tensors="pt")
+    # Without the first sentence "the" is nearly as likely, and rounding would decide.
+    text = "The capital of Germany is Berlin. The capital of France is"
+    prompt = tokenizer(text, return_tensors="pt")
     assert "Paris" in tokenizer.decode(
         model.generate(**prompt, max_new_tokens=4, do_sample=False)[0]
     )
