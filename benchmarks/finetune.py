@@ -71,7 +71,7 @@ def main() -> None:
         title, path = "Mixtral into FSDP2 on three ranks, warm", write(folder / "model")
         results = contest(options, title, "benchmarks.finetune", list(WAYS), path, ranks=RANKS)
         ratios = [float((folder / f"model-read-{rank}").read_text()) for rank in range(RANKS)]
-    print("Bytes read by each rank, over its shards':", ", ".join(f"{r:.3f}" for r in ratios))
+    print("\nBytes read by each rank, over its shards':", ", ".join(f"{r:.3f}" for r in ratios))
     report.finish(options, {**results, "read_ratios": ratios})
 
 
