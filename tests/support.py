@@ -275,3 +275,15 @@ def views_of_all_strides(device="cpu"):
         "empty": wide[:0],
         "scalar": wide[4, 5],
     }
+
+
+def published_model(name, *more_files):
+    """The folder of a model on the hub. Files are fetched by name, since some mirrors list none."""
+    from huggingface_hub import hf_hub_download
+
+    files = "config.json", "model.safetensors", *more_files
+    try:
+        (folder,) = {Path(hf_hub_download(name, file)).parent for file in files}
+    except OSError as error:
+        pytest.skip(f"{name} can't be downloaded here: {error}")
+    return folder

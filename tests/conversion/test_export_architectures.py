@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_same, save
+from support import assert_same, published_model, save
 from test_adapter import assert_within_a_rounding, peft, randomize, transformers
 from test_from_pretrained import OTHERS, QUICK
 from tiny_models import save_tiny
@@ -52,9 +52,7 @@ def test_an_architecture_takes_its_config(tmp_path, name, has_weights):
 
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_a_published_model_takes_both(tmp_path, name):
-    from huggingface_hub import snapshot_download
-
-    base = snapshot_download(name, allow_patterns=["*.json", "model.safetensors"])
+    base = published_model(name)
     cls = transformers.AutoModelForCausalLM
     source = save(cls.from_pretrained(base).state_dict(), tmp_path / "a.pt")
     check_merge(cls, base, source, tmp_path, config=base)

@@ -6,6 +6,7 @@ import traceback
 import pytest
 import torch
 from ranks import run_ranks
+from support import published_model
 
 import lazyload
 
@@ -100,18 +101,8 @@ def test_tiny_architectures(tmp_path, names):
 
 @pytest.mark.slow
 def test_published_models():
-    from huggingface_hub import snapshot_download
-
-    cases = {}
-    for name, cls in {**PUBLISHED, **dict.fromkeys(MORE_PUBLISHED, "AutoModelForCausalLM")}.items():
-        try:
-            cases[name] = (
-                cls,
-                snapshot_download(name, allow_patterns=["config.json", "model.safe*"]),
-            )
-        except OSError as error:
-            pytest.skip(f"{name} can't be downloaded here: {error}")
-    check(cases)
+    classes = {**PUBLISHED, **dict.fromkeys(MORE_PUBLISHED, "AutoModelForCausalLM")}
+    check({name: (cls, published_model(name)) for name, cls in classes.items()})
 
 
 def losses_of(model):

@@ -1,27 +1,17 @@
 """With transformers itself as the reference."""
 
 import contextlib
-from pathlib import Path
 
 import pytest
 import torch
-from support import assert_same, load
+from support import assert_same, load, published_model
 
 import lazyload
 
 transformers = pytest.importorskip("transformers")
 accelerate = pytest.importorskip("accelerate")
-huggingface_hub = pytest.importorskip("huggingface_hub")
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def download(name):
-    return Path(
-        huggingface_hub.snapshot_download(
-            name, allow_patterns=["config.json", "model*.safetensors*"]
-        )
-    )
 
 
 def build_on_meta(folder, dtype):
@@ -78,13 +68,6 @@ def test_transformers_opens_a_model_that_was_split_merged_and_cast(folder, max_s
     lazyload.convert(halves, out, world_size=1, dtype="bfloat16", max_shard_size=max_shard_size)
     expected = logits(from_pretrained(folder, torch.bfloat16))
     assert torch.equal(logits(from_pretrained(out, "auto")), expected)
-
-
-def published_model(name):
-    try:
-        return download(name)
-    except OSError as error:
-        pytest.skip(f"{name} can't be downloaded here: {error}")
 
 
 @pytest.mark.slow

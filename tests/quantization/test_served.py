@@ -7,7 +7,7 @@ import torch
 from compressed import SCHEMES, package_quantized
 from safetensors.torch import load_file
 from served import assert_close_logits, open_quantized, save_wide, transformers
-from support import assert_same
+from support import assert_same, published_model
 
 import lazyload
 
@@ -83,13 +83,8 @@ def test_a_training_checkpoint_and_an_adapter_in_one_pass(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_a_published_model(tmp_path, scheme):
-    from huggingface_hub import snapshot_download
-
-    source = tmp_path / "model"
-    patterns = ["*.json", "*.safetensors", "merges.txt"]
-    source.symlink_to(
-        snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns)
-    )
+    source, files = tmp_path / "model", ("tokenizer.json", "tokenizer_config.json")
+    source.symlink_to(published_model("HuggingFaceTB/SmolLM2-135M-Instruct", *files))
     model, _ = open_quantized(transformers.LlamaForCausalLM, source, scheme)
     tokenizer = transformers.AutoTokenizer.from_pretrained(f"{source}-{scheme}")
     # Without the first sentence "the" is nearly as likely, and rounding would decide.
