@@ -9,7 +9,6 @@ from pydoc_data.topics import topics
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 
 import lazyload
 from benchmarks import report
@@ -19,13 +18,13 @@ MODELS = ["EleutherAI/pythia-160m"]  # its widths are multiples of 128, so every
 WINDOW = 512
 
 
-def perplexity(folder: Path, windows: torch.Tensor) -> float:
+def perplexity(path: str | Path, windows: torch.Tensor) -> float:
     """In float32, so that only the scheme rounds. The fp8 schemes round the activations too."""
     model, keys = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
+        path, dtype=torch.float32, output_loading_info=True
     )
     if any(keys.values()):
-        raise SystemExit(f"transformers did not open {folder} cleanly: {keys}")
+        raise SystemExit(f"transformers did not open {path} cleanly: {keys}")
     with torch.no_grad():
         losses = [float(model(each[None], labels=each[None]).loss) for each in windows]
     return math.exp(sum(losses) / len(losses))
@@ -38,16 +37,15 @@ def main() -> None:
     options = parser.parse_args()
     results: dict[str, dict[str, float]] = {}
     for name in options.models:
-        source = Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         ids = tokenizer(
             "".join(topics[key] for key in sorted(topics)), return_tensors="pt"
         ).input_ids
         windows = ids[0].unfold(0, WINDOW, ids.shape[1] // options.windows)[: options.windows]
-        results[name] = {"original": perplexity(source, windows)}
+        results[name] = {"original": perplexity(name, windows)}
         with report.scratch(options) as folder:
             for scheme in COMPRESSED_SCHEMES:
-                lazyload.convert(source, folder / "out", quantize=scheme)
+                lazyload.convert(f"hf://{name}", folder / "out", quantize=scheme)
                 results[name][scheme] = perplexity(folder / "out", windows)
                 shutil.rmtree(folder / "out")
     rows = [[name, *(f"{value:.2f}" for value in own.values())] for name, own in results.items()]
