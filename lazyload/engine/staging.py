@@ -26,6 +26,7 @@ from lazyload.engine.descriptors import arithmetic_dtype
 from lazyload.engine.engine import Engine
 from lazyload.planning.requests import HOST, Request
 from lazyload.planning.route import blocks_of, is_native, whole_result
+from lazyload.storage.parallel import result_of
 
 BLOCK_BYTES = 4 * MIB  # with all that a block is computed from
 FACTOR_BYTES = 8 * MIB  # of each factor of a product. A larger one is read anew for each block.
@@ -77,7 +78,7 @@ class Stager:
                     coming = pool.submit(self._evaluate, name, crop(tensor, box), number % 2)
                     if ready:
                         yield ready
-                    ready = box, coming.result()
+                    ready = box, result_of(coming)
             except BaseException:
                 self._engine.cancel()  # the pool waits for its thread, which gets no Ctrl-C
                 raise

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from typing import Callable, Sequence, TypeVar
@@ -37,6 +37,13 @@ def sleep(seconds: float) -> None:
         time.sleep(POLL_SECONDS)
 
 
+def result_of(future: Future[T]) -> T:
+    """A wait without a time-out would sleep through a Ctrl-C that went to another thread."""
+    while not future.done():
+        wait([future], POLL_SECONDS)
+    return future.result()
+
+
 def parallel_map(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
     """The results in order, or the error of the first item that has one."""
     threads, cancelled = min(_max_threads.get(), len(items)), threading.Event()
@@ -56,7 +63,7 @@ def parallel_map(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
                 if futures:
                     # This thread works too, since a rank's heartbeat follows its activity.
                     first = copy_context().run(run, items[0])
-                    return [first, *(future.result() for future in futures)]
+                    return [first, *map(result_of, futures)]
             finally:
                 cancelled.set()
     return list(map(function, items))

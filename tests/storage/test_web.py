@@ -357,8 +357,15 @@ def test_verify_does_not_call_a_servers_fault_damage(server, url):
     assert "DAMAGED" not in done.stdout
 
 
+def interrupt(process, thread):
+    """The kernel may give a signal to any thread. It prefers the one that `kill` names."""
+    others = set(map(int, os.listdir(f"/proc/{process.pid}/task"))) - {process.pid}
+    os.kill(process.pid if thread == "main" else max(others, default=process.pid), signal.SIGINT)
+
+
+@pytest.mark.parametrize("thread", ["main", "other"])
 @pytest.mark.parametrize("stage", ["index", "data", "waiting"])
-def test_ctrl_c_stops_a_stalled_load(server, tmp_path, stage):
+def test_ctrl_c_stops_a_stalled_load(server, tmp_path, stage, thread):
     def stall(request):
         if stage == "waiting":
             request.reply(503, Retry_After=100)
@@ -374,11 +381,12 @@ def test_ctrl_c_stops_a_stalled_load(server, tmp_path, stage):
     ) as process:
         assert server.stalled.wait(60)
         time.sleep(0.2)
-        process.send_signal(signal.SIGINT)
+        interrupt(process, thread)
         assert process.wait(http.STALL_SECONDS / 2) == 130
 
 
-def test_ctrl_c_stops_a_stalled_read_of_a_staged_block(server, tmp_path):
+@pytest.mark.parametrize("thread", ["main", "other"])
+def test_ctrl_c_stops_a_stalled_read_of_a_staged_block(server, tmp_path, thread):
     def stall(_):
         server.stalled.set()
         server.closing.wait()
@@ -389,7 +397,7 @@ def test_ctrl_c_stops_a_stalled_read_of_a_staged_block(server, tmp_path):
     process = subprocess.Popen([sys.executable, "-m", "lazyload", *arguments], env=environment())
     try:
         assert server.stalled.wait(60)
-        process.send_signal(signal.SIGINT)
+        interrupt(process, thread)
         assert process.wait(http.STALL_SECONDS / 2) == 130
     finally:
         process.kill()
