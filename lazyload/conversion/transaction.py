@@ -137,8 +137,9 @@ class Transaction:
                 self._rename(moves, earlier)
 
     def is_committed(self) -> bool:
-        exist = all((self.destination.folder / name).exists() for name in self.destination.names)
-        return exist and all(map(self._is_placed, self._waiting))
+        paths = [self.destination.folder / name for name in self.destination.names]
+        with self.work.mutex():  # a name may seem absent while its link gives way to the file
+            return all(map(Path.exists, paths)) and all(map(self._is_placed, self._waiting))
 
     def _rename(self, moves: dict[str, Path], earlier: list[Path]) -> None:
         """Old weights go first and new ones come last, so none loads with the wrong config."""

@@ -11,7 +11,7 @@ import fcntl
 import os
 import time
 import uuid
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import BinaryIO, Iterable, Iterator
 
@@ -19,7 +19,7 @@ from lazyload.conversion.switch import finish_switch
 from lazyload.errors import CheckpointError
 
 MUTEX, CLAIM, LOCK, PARTIAL, FINISHED = "mutex", ".claim", ".lock", ".part", ".done"
-DISPLACED = ".old"
+BUSY, DISPLACED = "busy", ".old"
 ABANDONED_SECONDS, STALE_SECONDS, POLL_SECONDS = 0.3, 10, 0.01
 MAX_ATTEMPTS = 200
 
@@ -78,21 +78,21 @@ class WorkFolder:
 
     @contextmanager
     def mutex(self) -> Iterator[None]:
-        """Without locks a file stands in for it, which is ignored once its owner seems dead."""
-        if self.has_locks:
-            with self.lock(MUTEX):
-                finish_switch(self.path)  # the last owner may have been killed
-                yield
-            return
-        marker = self.path / "busy"
+        with self.lock(MUTEX) if self.has_locks else self._marked_busy():
+            finish_switch(self.path)  # the last owner may have been killed
+            yield
+
+    @contextmanager
+    def _marked_busy(self) -> Iterator[None]:
+        """Without locks a file stands in for the mutex. It is ignored once its owner seems dead."""
+        marker = self.path / BUSY
         for _ in range(round(STALE_SECONDS / POLL_SECONDS)):
-            with suppress(FileExistsError):
-                with suppress(FileNotFoundError):  # the job is done, and its folder gone
-                    marker.touch(exist_ok=False)
+            with suppress(FileExistsError, FileNotFoundError):
+                self.path.mkdir(parents=True, exist_ok=True)  # a process that left has removed it
+                marker.touch(exist_ok=False)
                 break
             time.sleep(POLL_SECONDS)
         try:
-            finish_switch(self.path)
             yield
         finally:
             marker.unlink(missing_ok=True)
@@ -110,10 +110,12 @@ class WorkFolder:
 
     def _leave(self, has_succeeded: bool, keep_finished: bool, made: list[Path]) -> None:
         """After an error the folder stays, if there may be something to resume or to rescue."""
-        finish_switch(self.path)
-        is_needed = keep_finished or any(path.suffix == DISPLACED for path in self._files())
-        is_kept = is_needed and not has_succeeded
-        _remove(path for path in self._files() if not is_kept or path.suffix == LOCK)
+        with nullcontext() if self.has_locks else self._marked_busy():  # another may be committing
+            finish_switch(self.path)
+            files = [path for path in self._files() if self.has_locks or path.name != BUSY]
+            is_needed = keep_finished or any(path.suffix == DISPLACED for path in files)
+            is_kept = is_needed and not has_succeeded
+            _remove(path for path in files if not is_kept or path.suffix == LOCK)
         if not (is_kept and self.was_interrupted):
             (self.path / MUTEX).unlink(missing_ok=True)
             for folder in [self.path] if has_succeeded else [self.path, *made]:

@@ -23,6 +23,7 @@ from support import (
 )
 
 import lazyload
+from lazyload.conversion.work_folder import WorkFolder
 
 RACES = 60
 
@@ -208,6 +209,27 @@ def test_without_locks_a_failed_commit_is_still_an_error(tmp_path, monkeypatch, 
     with refused("No space left"):
         lazyload.convert(new, tmp_path / "out", force=True)
     assert_same(load(tmp_path / "out", world_size=1), whole_glm(seed=0))
+
+
+def test_without_locks_a_process_that_leaves_waits_for_anothers_commit(tmp_path, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    path = tmp_path / "work"
+
+    def join_and_leave():
+        with WorkFolder(path).claim(tmp_path, "job", keep_finished=True):
+            pass
+
+    work, other = WorkFolder(path), threading.Thread(target=join_and_leave)
+    with work.claim(tmp_path, "job", keep_finished=True):
+        join_and_leave()  # this removes the folder
+        with work.mutex():
+            copy = work.new_path(".copy")
+            copy.touch()
+            other.start()
+            other.join(0.5)
+            assert copy.exists()
+        other.join()
+    assert not path.exists()
 
 
 def work_in_job(rank, has_locks, source, destinations, barrier, answers):
