@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import time
 from contextlib import closing, contextmanager, suppress
 from enum import IntEnum
@@ -169,8 +170,7 @@ class Rendezvous:
 
     def leave(self) -> None:
         self._leave(self._linger_as_host, 0)
-        if self.member.job_rank == 0 and self.member.group_size < self.member.job_size:
-            self._wait_for_other_groups()
+        self._wait_for_other_groups(math.inf)
 
     def leave_failed(self, error: BaseException) -> None:
         interrupted = not isinstance(error, Exception)
@@ -179,7 +179,11 @@ class Rendezvous:
             if not isinstance(error, PeerFailed) and self.store.add("failures") == 1:
                 self.fail_all(_describe(self.member, error))
         silent_ranks = error.silent_ranks if isinstance(error, PeerFailed) else 0
-        self._leave(linger if interrupted else max(linger, self._linger_as_host), silent_ranks)
+        if interrupted:
+            self._leave(linger, silent_ranks)
+        else:
+            self._leave(max(linger, self._linger_as_host), silent_ranks)
+            self._wait_for_other_groups(self._linger_as_host)  # not longer: an error is waiting
 
     @property
     def _linger_as_host(self) -> float:
@@ -243,22 +247,25 @@ class Rendezvous:
 
     @with_collector
     def _leave(self, linger: float, silent_ranks: int) -> None:
-        # Once this rank is counted as gone, the store may go at any moment.
+        # Once rank 0 counts this rank as gone, the store may go at any moment.
         with suppress(StoreLost):
-            if self._is_without_rank_0:
-                self.store.add("/other_groups", -1)
             started, left = time.monotonic(), self.store.add("left")
             expected = self.member.group_size - silent_ranks
             while left < expected and time.monotonic() - started < linger:
                 time.sleep(min(max((time.monotonic() - started) / 10, MIN_POLL), MAX_POLL))
                 left = self.store.count("left")
+            if self._is_without_rank_0:
+                self.store.add("/other_groups", -1)
 
     @with_collector
-    def _wait_for_other_groups(self) -> None:
-        """For as long as they read. A group that waits may be waiting for this very rank."""
-        heartbeats, heard = 0, time.monotonic()
+    def _wait_for_other_groups(self, linger: float) -> None:
+        """Only while they read. A group that waits may be waiting for this very rank."""
+        if self.member.job_rank != 0 or self.member.group_size == self.member.job_size:
+            return
+        started = heard = time.monotonic()
+        heartbeats = 0
         with suppress(StoreLost):
-            while self.store.count("/other_groups") > 0:
+            while time.monotonic() - started < linger and self.store.count("/other_groups") > 0:
                 latest = self.store.count("/heartbeats")
                 if latest != heartbeats:
                     heartbeats, heard = latest, time.monotonic()

@@ -104,14 +104,45 @@ def test_repeated_calls_use_no_collective(root, tmp_path, store):
     assert [outcome.error for outcome in run_ranks(repeated, root, url=url)] == [""] * 4
 
 
-def in_subgroups(rank, root):
-    groups = [dist.new_group([0, 2]), dist.new_group([1, 3])]
-    while_reading(lambda: time.sleep(rank % 2))  # the other group outlasts the store's host
+def in_subgroups(rank, root, failing):
+    groups, firsts = [dist.new_group([0, 2]), dist.new_group([1, 3])], dist.new_group([0, 1])
+
+    def read():
+        if rank < 2:
+            dist.barrier(firsts)  # both groups have arrived
+        time.sleep(rank % 2)  # the other group outlasts the store's host
+        if rank in failing:
+            raise lazyload.CheckpointError("a bad disk")
+
+    while_reading(read)
     checked_load(root, rank // 2, 2, world_size=2, group=groups[rank % 2])
 
 
-def test_subgroups_finish_although_rank_0_is_done_first(root):
-    assert [outcome.error for outcome in run_ranks(in_subgroups, root)] == [""] * 4
+@pytest.mark.parametrize("failing", [(), (0,), (2,), (1,), (0, 3)], ids=str)
+def test_each_subgroup_has_its_own_end_although_rank_0_is_done_first(root, failing):
+    errors = {rank % 2: f"CheckpointError: rank {rank}: a bad disk" for rank in failing}
+    outcomes = run_ranks(in_subgroups, root, failing)
+    assert [outcome.error for outcome in outcomes] == [errors.get(n % 2, "") for n in range(4)]
+
+
+def fails_before_its_partner_comes(rank, root):
+    groups = [dist.new_group([0]), dist.new_group([1, 2])]
+    rendezvous.LINGER_AFTER_ERROR = 60
+    leave_failed = rendezvous.Rendezvous.leave_failed
+    if rank == 1:
+        rendezvous.Rendezvous.leave_failed = lambda *given: dist.barrier() or leave_failed(*given)
+    else:
+        dist.barrier()
+        time.sleep(rank / 2)
+    load(
+        root / "absent" if rank == 1 else root, world_size=2 if rank else 1, group=groups[rank > 0]
+    )
+
+
+def test_a_late_rank_of_another_subgroup_hears_of_its_partners_error(root):
+    first, *others = run_ranks(fails_before_its_partner_comes, root, size=3)
+    assert first.error == ""
+    assert_all_raise(others, "rank 1: ", "absent")
 
 
 def only_one_calls(rank, root):

@@ -109,6 +109,7 @@ def on_meshes(rank, root):
     own = distribute_tensor(torch.full((2,), rank // 2), mesh["tp"], [Replicate()])
     with pytest.raises(lazyload.CheckpointError, match="other values"):
         lazyload.save({"w": own}, root / f"{rank % 2}.pt", group=mesh["dp"].get_group())
+    dist.barrier()  # or rank 0 might end, with the store, before the other group has begun
 
 
 def test_any_placement_on_a_mesh_of_two_dimensions(tmp_path):
