@@ -21,6 +21,7 @@ from support import (
     module_of,
     needs_lazy_tensors,
     on_progress,
+    published_model,
     python,
     random,
     refused,
@@ -205,12 +206,7 @@ def test_doctor_copies_to_every_gpu():
 def test_a_published_model_gives_transformers_own_outputs():
     transformers = pytest.importorskip("transformers")
     accelerate = pytest.importorskip("accelerate")
-    from huggingface_hub import snapshot_download
-
-    try:
-        folder = snapshot_download(PUBLISHED, allow_patterns=["*.json", "*.safetensors"])
-    except OSError as error:
-        pytest.skip(f"{PUBLISHED} can't be downloaded here: {error}")
+    folder = published_model(PUBLISHED)
     expected = transformers.BertForPreTraining.from_pretrained(folder).cuda()
     with accelerate.init_empty_weights():
         model = transformers.BertForPreTraining(expected.config).eval()
