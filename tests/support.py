@@ -1,11 +1,14 @@
 """Reference answers from torch, and small checkpoints to test with."""
 
+import errno
 import inspect
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
+import threading
 import traceback
 import zipfile
 from contextlib import contextmanager
@@ -275,6 +278,36 @@ def views_of_all_strides(device="cpu"):
         "empty": wide[:0],
         "scalar": wide[4, 5],
     }
+
+
+def no_locks(*_):
+    """`flock` on a mount that lacks it."""
+    raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+
+@contextmanager
+def interrupted_elsewhere():
+    """A Ctrl-C goes to another thread, as the kernel may decide. It must end the block."""
+    has_ended, was_slept_through = threading.Event(), threading.Event()
+
+    def interrupt():
+        if not has_ended.wait(0.5):
+            signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+        if not has_ended.wait(30):
+            was_slept_through.set()
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    thread = threading.Thread(target=interrupt)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            thread.start()
+            yield
+    finally:
+        has_ended.set()
+        thread.join()
+        signal.signal(signal.SIGINT, handler)
+    assert not was_slept_through.is_set()
 
 
 def published_model(name, *more_files):

@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Collection, Mapping
 
-OLD, NEW, CURRENT, SPARE = "old", "new", "current", "link"
+OLD, NEW, CURRENT, LINKS = "old", "new", "current", "links"
 
 
 def switch(work: Path, incoming: Mapping[str, Path], outgoing: Collection[str]) -> bool:
@@ -43,6 +43,8 @@ def switch(work: Path, incoming: Mapping[str, Path], outgoing: Collection[str]) 
 def finish_switch(work: Path) -> None:
     """Puts files where there are links, of the side that readers see. Also after a kill."""
     folder, current = work.parent, work / CURRENT
+    # A process that only seemed dead then fails, and puts no dangling link in a file's place.
+    shutil.rmtree(work / LINKS, ignore_errors=True)
     if current.is_symlink():
         sides = [work / OLD, work / NEW]
         names = {str(path.relative_to(side)) for side in sides for path in _files_under(side)}
@@ -79,6 +81,7 @@ def _prepare(work: Path, incoming: Mapping[str, Path], names: Collection[str]) -
             else:
                 os.link(path, side / name)
         sync_parents(side, files)
+    (work / LINKS).mkdir()
     _put_link(work, work / CURRENT, OLD)
     _sync_folder(work)
 
@@ -88,13 +91,9 @@ def _way_through_current(work: Path, name: str) -> str:
 
 
 def _put_link(work: Path, path: Path, target: str) -> None:
-    spare = work / SPARE
-    spare.unlink(missing_ok=True)
-    spare.symlink_to(target)
-    try:
-        os.replace(spare, path)
-    finally:
-        spare.unlink(missing_ok=True)
+    link = work / LINKS / "next"
+    link.symlink_to(target)
+    os.replace(link, path)
 
 
 def _files_under(folder: Path) -> list[Path]:

@@ -6,6 +6,7 @@ wait in the work folder until all are whole, so the commit only renames.
 
 from __future__ import annotations
 
+import filecmp
 import os
 import re
 import shutil
@@ -127,6 +128,8 @@ class Transaction:
                     "program or by a process of this job whose source has other values. Give all "
                     "processes one source, and run the same command again."
                 )
+            if not earlier and all(_is_copy(path, folder / name) for name, path in moves.items()):
+                return  # the job's other processes may be reading these files already
             for name, path in moves.items():
                 with suppress(OSError):  # a private file stays so
                     shutil.copymode(folder / name, path)
@@ -208,6 +211,10 @@ class Transaction:
             file.flush()
             os.fsync(file.fileno())
         return path
+
+
+def _is_copy(path: Path, other: Path) -> bool:
+    return os.access(other, os.R_OK) and filecmp.cmp(path, other, shallow=False)
 
 
 def _is_weights(name: str) -> bool:

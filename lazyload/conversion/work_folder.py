@@ -1,26 +1,26 @@
 """The folder in which files are written before they go in place. One job at a time has it.
 
 Each process locks a claim file of its own there, and the kernel drops the lock if it is killed.
-Processes join and leave under a mutex: the first clears an earlier run's remains, and the last
-removes the folder. On a file system without locks, no claim is seen, so each is first and last.
+Processes join, commit and leave under one mutex. The first clears an earlier run's remains, and the
+last removes the folder. Without locks, no claim is seen, so each process is first and last.
 """
 
 from __future__ import annotations
 
-import fcntl
 import os
 import time
 import uuid
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, Iterable, Iterator
 
+from lazyload.conversion.locks import is_locked, marker_file, take_lock
 from lazyload.conversion.switch import finish_switch
 from lazyload.errors import CheckpointError
 
 MUTEX, CLAIM, LOCK, PARTIAL, FINISHED = "mutex", ".claim", ".lock", ".part", ".done"
 BUSY, DISPLACED = "busy", ".old"
-ABANDONED_SECONDS, STALE_SECONDS, POLL_SECONDS = 0.3, 10, 0.01
+ABANDONED_SECONDS = 0.3
 MAX_ATTEMPTS = 200
 
 
@@ -55,10 +55,10 @@ class WorkFolder:
                 yield
                 has_succeeded = True
             finally:
-                with suppress(OSError), self.lock(MUTEX):
-                    claim.unlink(missing_ok=True)
-                    if not self._claims():
-                        self._leave(has_succeeded, keep_finished, made)
+                with suppress(OSError):
+                    if self._leave(claim, has_succeeded, keep_finished):
+                        for folder in [self.path] if has_succeeded else [self.path, *made]:
+                            folder.rmdir()
 
     def new_path(self, suffix: str, prefix: str = "") -> Path:
         return self.path / f"{prefix}{uuid.uuid4().hex}{suffix}"
@@ -67,35 +67,17 @@ class WorkFolder:
     def lock(self, name: str, wait: bool = True) -> Iterator[BinaryIO | None]:
         """Yields the locked file, or None if another process has it and `wait` is false."""
         with (self.path / name).open("ab") as file:
-            is_held = True
             try:
-                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            except BlockingIOError:
-                is_held = False
+                is_held = take_lock(file, wait)
             except OSError:
-                self.has_locks = False
+                is_held, self.has_locks = True, False
             yield file if is_held else None
 
     @contextmanager
     def mutex(self) -> Iterator[None]:
-        with self.lock(MUTEX) if self.has_locks else self._marked_busy():
+        with self._enter():
             finish_switch(self.path)  # the last owner may have been killed
             yield
-
-    @contextmanager
-    def _marked_busy(self) -> Iterator[None]:
-        """Without locks a file stands in for the mutex. It is ignored once its owner seems dead."""
-        marker = self.path / BUSY
-        for _ in range(round(STALE_SECONDS / POLL_SECONDS)):
-            with suppress(FileExistsError, FileNotFoundError):
-                self.path.mkdir(parents=True, exist_ok=True)  # a process that left has removed it
-                marker.touch(exist_ok=False)
-                break
-            time.sleep(POLL_SECONDS)
-        try:
-            yield
-        finally:
-            marker.unlink(missing_ok=True)
 
     def _enter(self) -> ExitStack:
         """Makes the folder and takes its mutex, again if a process that left removed them."""
@@ -103,23 +85,29 @@ class WorkFolder:
             with suppress(FileNotFoundError), ExitStack() as held:
                 with suppress(FileExistsError):
                     self.path.mkdir(parents=True)
-                file = held.enter_context(self.lock(MUTEX))
-                if file and os.path.samestat(os.fstat(file.fileno()), os.stat(file.name)):
-                    return held.pop_all()
+                file = held.enter_context(self.lock(MUTEX)) if self.has_locks else None
+                if not self.has_locks:
+                    held.enter_context(marker_file(self.path / BUSY))
+                elif not (file and os.path.samestat(os.fstat(file.fileno()), os.stat(file.name))):
+                    continue
+                return held.pop_all()
         raise FileNotFoundError(f"{self.path} can't be made")
 
-    def _leave(self, has_succeeded: bool, keep_finished: bool, made: list[Path]) -> None:
-        """After an error the folder stays, if there may be something to resume or to rescue."""
-        with nullcontext() if self.has_locks else self._marked_busy():  # another may be committing
+    def _leave(self, claim: Path, has_succeeded: bool, keep_finished: bool) -> bool:
+        """Whether the folder may go. After an error there may be something to resume or rescue."""
+        with self._enter():
+            claim.unlink(missing_ok=True)
+            if self._claims():
+                return False
             finish_switch(self.path)
-            files = [path for path in self._files() if self.has_locks or path.name != BUSY]
+            files = self._files()
             is_needed = keep_finished or any(path.suffix == DISPLACED for path in files)
             is_kept = is_needed and not has_succeeded
             _remove(path for path in files if not is_kept or path.suffix == LOCK)
-        if not (is_kept and self.was_interrupted):
+            if is_kept and self.was_interrupted:
+                return False
             (self.path / MUTEX).unlink(missing_ok=True)
-            for folder in [self.path] if has_succeeded else [self.path, *made]:
-                folder.rmdir()
+            return True
 
     def _is_abandoned(self) -> bool:
         """A folder in use is empty only for a moment, as a run starts and ends."""
@@ -131,11 +119,11 @@ class WorkFolder:
 
     def _claims(self) -> list[Path]:
         """Those of processes that still run."""
-        return [path for path in self._files() if path.suffix == CLAIM and _is_locked(path)]
+        return [path for path in self._files() if path.suffix == CLAIM and is_locked(path)]
 
     def _files(self) -> list[Path]:
         try:
-            return [path for path in self.path.iterdir() if path.name != MUTEX]
+            return [path for path in self.path.iterdir() if path.name not in (MUTEX, BUSY)]
         except OSError:
             return []
 
@@ -144,12 +132,3 @@ def _remove(paths: Iterable[Path]) -> None:
     for path in paths:
         with suppress(OSError):
             path.unlink()
-
-
-def _is_locked(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False

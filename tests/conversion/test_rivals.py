@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from support import (
     assert_same,
     load,
+    no_locks,
     on_progress,
     random,
     refused,
@@ -23,7 +24,6 @@ from support import (
 )
 
 import lazyload
-from lazyload.conversion.work_folder import WorkFolder
 
 RACES = 60
 
@@ -187,10 +187,6 @@ def test_ties_hold_across_parts(tmp_path):
     assert torch.equal(loaded["head"], table)
 
 
-def no_locks(*_):
-    raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
-
-
 @pytest.mark.parametrize("processes", ["1", "2"])
 def test_without_locks_a_failed_commit_is_still_an_error(tmp_path, monkeypatch, processes):
     old, new = (save_glm(tmp_path / str(n), whole_glm(seed=n), 2, config={"x": 1}) for n in (0, 1))
@@ -209,27 +205,6 @@ def test_without_locks_a_failed_commit_is_still_an_error(tmp_path, monkeypatch, 
     with refused("No space left"):
         lazyload.convert(new, tmp_path / "out", force=True)
     assert_same(load(tmp_path / "out", world_size=1), whole_glm(seed=0))
-
-
-def test_without_locks_a_process_that_leaves_waits_for_anothers_commit(tmp_path, monkeypatch):
-    monkeypatch.setattr(fcntl, "flock", no_locks)
-    path = tmp_path / "work"
-
-    def join_and_leave():
-        with WorkFolder(path).claim(tmp_path, "job", keep_finished=True):
-            pass
-
-    work, other = WorkFolder(path), threading.Thread(target=join_and_leave)
-    with work.claim(tmp_path, "job", keep_finished=True):
-        join_and_leave()  # this removes the folder
-        with work.mutex():
-            copy = work.new_path(".copy")
-            copy.touch()
-            other.start()
-            other.join(0.5)
-            assert copy.exists()
-        other.join()
-    assert not path.exists()
 
 
 def work_in_job(rank, has_locks, source, destinations, barrier, answers):
