@@ -60,7 +60,7 @@ def _main(function, rank, size, url, pipe, arguments):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     lines, handler = [], logging.Handler(logging.WARNING)
-    handler.emit = lambda record: lines.append(record.getMessage())
+    handler.emit = lambda record: lines.append(handler.format(record))
     logging.getLogger("lazyload").addHandler(handler)
     dist.init_process_group("gloo", url, rank=rank, world_size=size)
     dist.barrier()

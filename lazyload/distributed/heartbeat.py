@@ -9,7 +9,7 @@ from typing import Callable, Iterator
 
 from lazyload.distributed.store import StoreLost
 
-INTERVAL_SECONDS = 0.02
+INTERVAL_SECONDS, HEARTBEAT_SECONDS = 0.02, 0.2
 
 
 def while_active(action: Callable[[], None], seconds: float) -> Callable[[], None]:

@@ -13,19 +13,18 @@ from lazyload.core.collector import with_collector
 from lazyload.core.text import log, name_ranks
 from lazyload.distributed.generation import Generation
 from lazyload.distributed.group import Member, may_be_restarted
-from lazyload.distributed.heartbeat import in_background, while_active
+from lazyload.distributed.heartbeat import HEARTBEAT_SECONDS, in_background, while_active
+from lazyload.distributed.other_groups import OtherGroups
 from lazyload.distributed.store import Store, StoreLost
 from lazyload.distributed.summaries import QueueEntry
 from lazyload.errors import CheckpointError, UsageError
 
 # All in seconds.
 MIN_POLL, NEXT_IN_LINE_POLL, MAX_POLL = 0.002, 0.02, 0.25
-HEARTBEAT_SECONDS = 0.2
 NOTICE_AFTER = 10.0
 # How long a rank stays, so that the others hear of the end. Rank 0 takes the store with it, and
 # under torchrun the first rank to exit with an error gets the others killed.
 LINGER_AS_HOST, LINGER_AFTER_ERROR, LINGER_AFTER_INTERRUPT = 15.0, 2.0, 0.6
-LINGER_FOR_OTHER_GROUPS = 5.0
 
 EVERY_RANK = "Every rank of the group must make this call"
 LOAD_ALONE = "concurrency=None is for calls that only some ranks make."
@@ -97,15 +96,15 @@ class Rendezvous:
         self.member, self.store = member, store
         self.concurrency, self.timeout = concurrency, timeout
         self._state, self._hint = State.ABSENT, f"{EVERY_RANK}; {alone}"
-        # Rank 0 hosts the store, so it waits for the groups that it is not in, too.
-        self._is_without_rank_0 = 0 not in member.job_ranks
+        self._other_groups, self._progressed = OtherGroups(member, store), time.monotonic()
 
     def arrive(self) -> list[Callable[[], None]]:
         """Returns the tasks to repeat in the background until the rendezvous ends."""
         store, member = self.store, self.member
         group = f"/{hashlib.sha256(repr(member.job_ranks).encode()).hexdigest()[:16]}"
         tasks = [
-            while_active(self._heartbeat_while_checking, min(HEARTBEAT_SECONDS, self.timeout / 4))
+            while_active(self._heartbeat_while_checking, min(HEARTBEAT_SECONDS, self.timeout / 4)),
+            self._keep_rank_0,
         ]
         if may_be_restarted():
             generation = Generation(member, store, group)
@@ -113,19 +112,17 @@ class Rendezvous:
             tasks.append(generation.announce)
         store.prefix = f"{group}/{store.add(f'{group}/calls/{member.index}')}"
         self.enter(State.CHECKING)
-        if self._is_without_rank_0:
-            store.add("/other_groups")
+        self._other_groups.enter()
         return tasks
 
     def enter(self, state: State) -> None:
         self.store.add(f"state/{self.member.index}", state - self._state)
-        self._state = state
+        self._state, self._progressed = state, time.monotonic()
 
     def heartbeat(self) -> None:
         """Tells the waiting ranks that the job is making progress."""
         self.store.add("heartbeats")
-        if self._is_without_rank_0:
-            self.store.add("/heartbeats")
+        self._progressed = time.monotonic()
 
     def check(self) -> None:
         """Raises another rank's failure."""
@@ -170,7 +167,7 @@ class Rendezvous:
 
     def leave(self) -> None:
         self._leave(self._linger_as_host, 0)
-        self._wait_for_other_groups(math.inf)
+        self._other_groups.wait(math.inf)
 
     def leave_failed(self, error: BaseException) -> None:
         interrupted = not isinstance(error, Exception)
@@ -179,11 +176,11 @@ class Rendezvous:
             if not isinstance(error, PeerFailed) and self.store.add("failures") == 1:
                 self.fail_all(_describe(self.member, error))
         silent_ranks = error.silent_ranks if isinstance(error, PeerFailed) else 0
-        if interrupted:
-            self._leave(linger, silent_ranks)
-        else:
-            self._leave(max(linger, self._linger_as_host), silent_ranks)
-            self._wait_for_other_groups(self._linger_as_host)  # not longer: an error is waiting
+        self._leave(linger if interrupted else max(linger, self._linger_as_host), silent_ranks)
+        if not interrupted and self._other_groups.must_be_awaited():
+            # A launcher may kill this rank meanwhile, since the rest of its group has ended.
+            log.warning("rank 0 waits for other groups before it raises this:", exc_info=error)
+            self._other_groups.wait(self._linger_as_host)
 
     @property
     def _linger_as_host(self) -> float:
@@ -192,6 +189,12 @@ class Rendezvous:
     def _heartbeat_while_checking(self) -> None:
         if self._state == State.CHECKING:
             self.heartbeat()
+
+    def _keep_rank_0(self) -> None:
+        """Also while this rank's own thread is blocked, as in an fsync, but not past `timeout`."""
+        is_working = self._state in (State.CHECKING, State.READING)
+        if is_working and time.monotonic() - self._progressed < self.timeout:
+            self._other_groups.heartbeat()
 
     @with_collector
     def _await_first_member(self, has_come: Callable[[], bool]) -> None:
@@ -248,30 +251,16 @@ class Rendezvous:
     @with_collector
     def _leave(self, linger: float, silent_ranks: int) -> None:
         # Once rank 0 counts this rank as gone, the store may go at any moment.
+        self._state = State.DONE  # which ends the heartbeats
         with suppress(StoreLost):
-            started, left = time.monotonic(), self.store.add("left")
-            expected = self.member.group_size - silent_ranks
-            while left < expected and time.monotonic() - started < linger:
-                time.sleep(min(max((time.monotonic() - started) / 10, MIN_POLL), MAX_POLL))
-                left = self.store.count("left")
-            if self._is_without_rank_0:
-                self.store.add("/other_groups", -1)
-
-    @with_collector
-    def _wait_for_other_groups(self, linger: float) -> None:
-        """Only while they read. A group that waits may be waiting for this very rank."""
-        if self.member.job_rank != 0 or self.member.group_size == self.member.job_size:
-            return
-        started = heard = time.monotonic()
-        heartbeats = 0
-        with suppress(StoreLost):
-            while time.monotonic() - started < linger and self.store.count("/other_groups") > 0:
-                latest = self.store.count("/heartbeats")
-                if latest != heartbeats:
-                    heartbeats, heard = latest, time.monotonic()
-                if time.monotonic() - heard > LINGER_FOR_OTHER_GROUPS:
-                    return
-                time.sleep(NEXT_IN_LINE_POLL)
+            try:
+                started, left = time.monotonic(), self.store.add("left")
+                expected = self.member.group_size - silent_ranks
+                while left < expected and time.monotonic() - started < linger:
+                    time.sleep(min(max((time.monotonic() - started) / 10, MIN_POLL), MAX_POLL))
+                    left = self.store.count("left")
+            finally:
+                self._other_groups.leave()
 
 
 def _describe(member: Member, error: BaseException) -> str:

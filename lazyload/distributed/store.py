@@ -10,9 +10,13 @@ from __future__ import annotations
 import json
 import queue
 import threading
+import time
+from contextlib import suppress
 from typing import Any
 
 from lazyload.errors import CheckpointError
+
+POLL_SECONDS, CLOSE_SECONDS = 0.05, 2.0
 
 
 class StoreLost(CheckpointError):
@@ -32,7 +36,6 @@ class Store:
         self._store = store
         self._lost: StoreLost | None = None
         self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._busy = False
         self._thread = threading.Thread(target=self._serve, name="lazyload-store", daemon=True)
         self._thread.start()
 
@@ -50,7 +53,7 @@ class Store:
 
     def close(self) -> None:
         self._requests.put(None)
-        self._thread.join(0 if self._busy else None)
+        self._thread.join(POLL_SECONDS if self._lost else CLOSE_SECONDS)
 
     def _call(self, method: str, key: str, *arguments: object) -> Any:
         """A key that starts with "/" belongs to the whole job, and any other to this call."""
@@ -58,18 +61,22 @@ class Store:
             raise self._lost
         key = f"lazyload{key}" if key.startswith("/") else f"lazyload{self.prefix}/{key}"
         answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._busy = True
         self._requests.put((answers, method, (key, *arguments)))
-        try:
-            answer = answers.get(timeout=min(self.timeout, threading.TIMEOUT_MAX))
-        except queue.Empty:
-            self._lost = StoreLost(f"no answer in {self.timeout:g} s")
-            raise self._lost from None
-        self._busy = False
+        answer = self._await(answers)
         if isinstance(answer, Exception):
             self._lost = StoreLost(str(answer).partition("\n")[0])
             raise self._lost
         return answer
+
+    def _await(self, answers: queue.SimpleQueue[Any]) -> Any:
+        """In short waits, since one would sleep through a Ctrl-C that went to another thread."""
+        started = time.monotonic()
+        while True:
+            is_last = time.monotonic() - started >= self.timeout
+            with suppress(queue.Empty):
+                return answers.get(timeout=POLL_SECONDS)
+            if is_last:
+                return TimeoutError(f"no answer in {self.timeout:g} s")
 
     def _serve(self) -> None:
         for answers, method, arguments in iter(self._requests.get, None):

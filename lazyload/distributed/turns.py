@@ -8,7 +8,8 @@ from typing import Iterator, NamedTuple
 
 from lazyload.core.limits import MIB
 from lazyload.core.text import log, size
-from lazyload.distributed.rendezvous import HEARTBEAT_SECONDS, MAX_POLL, Rendezvous, State
+from lazyload.distributed.heartbeat import HEARTBEAT_SECONDS
+from lazyload.distributed.rendezvous import MAX_POLL, Rendezvous, State
 from lazyload.distributed.summaries import QueueEntry, Summary, compare
 from lazyload.engine.progress import Progress, show_progress
 from lazyload.errors import CheckpointError

@@ -2,13 +2,25 @@
 
 import gc
 import os
+import threading
 import time
+from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 import torch.distributed as dist
 from ranks import Reused, free_port, run_ranks
-from support import assert_same, glm_rank, load, on_progress, save_glm, whole_glm
+from support import (
+    assert_same,
+    glm_rank,
+    interrupted_elsewhere,
+    load,
+    on_progress,
+    save_glm,
+    whole_glm,
+)
 
+from lazyload.distributed.store import Store
 from lazyload.storage.local import LocalStorage
 
 
@@ -21,6 +33,7 @@ def attempt(rank, root, port, number, counts, absent):
     dist.destroy_process_group()
     store = Reused(dist.TCPStore("127.0.0.1", port, is_master=False), number)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=4)
+    dist.barrier()
     os.environ["TORCHELASTIC_RESTART_COUNT"] = str(counts[rank])
     time.sleep(0.3 * (3 - rank))  # those that have left no keys come first
     for _ in range(0 if rank in absent else 2):
@@ -39,12 +52,24 @@ def test_ranks_meet_after_a_restart_whatever_their_agents_have_counted(root, cou
 
 def without_the_first(rank, root):
     os.environ["TORCHELASTIC_RESTART_COUNT"] = "0"
-    load(root, timeout=1) if rank else time.sleep(3)
+    try:
+        if rank:
+            load(root, timeout=1)
+    finally:
+        dist.barrier()
 
 
 def test_a_restartable_job_names_its_first_rank_if_that_never_comes(root):
     for outcome in run_ranks(without_the_first, root)[1:]:
         assert "rank 0 did not arrive in 1 s" in outcome.error
+
+
+def test_a_frozen_store_neither_hides_a_ctrl_c_nor_stops_the_close():
+    thawed = threading.Event()
+    store = Store(SimpleNamespace(add=lambda *_: thawed.wait()), 600)
+    with closing(store), interrupted_elsewhere():
+        store.add("key")
+    thawed.set()
 
 
 def over_mpi(rank, root):

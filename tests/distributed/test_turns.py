@@ -26,7 +26,7 @@ from support import (
 )
 
 import lazyload
-from lazyload.distributed import rendezvous, turns
+from lazyload.distributed import other_groups, rendezvous, turns
 from lazyload.resources.fit import Need
 from lazyload.runtime import devices
 
@@ -143,6 +143,39 @@ def test_a_late_rank_of_another_subgroup_hears_of_its_partners_error(root):
     first, *others = run_ranks(fails_before_its_partner_comes, root, size=3)
     assert first.error == ""
     assert_all_raise(others, "rank 1: ", "absent")
+
+
+def logs_before_it_waits(rank, root):
+    groups = [dist.new_group([each]) for each in range(2)]
+    on_log("waits for other groups", dist.barrier)
+
+    def read():
+        dist.barrier()
+        dist.barrier() if rank else 1 / 0
+
+    while_reading(read)
+    load(root, world_size=1, group=groups[rank])
+
+
+def test_rank_0_logs_its_error_before_it_waits_for_other_groups(root):
+    first, second = run_ranks(logs_before_it_waits, root, size=2)
+    assert first.error.startswith("ZeroDivisionError")
+    assert "1 / 0" in first.log
+    assert second.error == ""
+
+
+def blocked_in_another_group(rank, root, seconds, timeout):
+    groups = [dist.new_group([each]) for each in range(2)]
+    other_groups.SILENT_SECONDS = 1.5
+    while_reading(lambda: dist.barrier() or time.sleep(rank * seconds))
+    load(root, world_size=1, group=groups[rank], timeout=timeout)
+
+
+def test_rank_0_waits_for_a_group_that_is_blocked_until_that_times_out(root):
+    outcomes = run_ranks(blocked_in_another_group, root, 3, 600, size=2)
+    assert [outcome.error for outcome in outcomes] == ["", ""]
+    first, _ = run_ranks(blocked_in_another_group, root, 600, 1, size=2, silent=[1])
+    assert first.error == ""
 
 
 def only_one_calls(rank, root):
