@@ -41,6 +41,7 @@ def vllm_model(folder: Path, **arguments: Any) -> Iterator[tuple[Any, Callable[[
         distributed.initialize_model_parallel(
             parallel.tensor_parallel_size, parallel.pipeline_parallel_size
         )
+        dist.barrier()  # new groups need the store, which ends with rank 0
         try:
             loader = get_model_loader(config.load_config)
             model = loader.create_model(config, config.model_config)

@@ -31,6 +31,7 @@ def start(path, **changes):
 
     torch.cuda.current_device = lambda: "cpu"
     mpu.initialize_model_parallel(4)
+    torch.distributed.barrier()  # new groups need the store, which ends with rank 0
     sizes = {"num_layers": 2, "hidden_size": 64, "num_attention_heads": 8, "vocab_size": 160}
     args = Namespace(
         **sizes,
