@@ -38,7 +38,7 @@ def as_job(monkeypatch):
 
 @contextmanager
 def overtaken(source, out, step, seconds):
-    """A second conversion gets `seconds` just before the `step`th name becomes a link."""
+    """A second conversion gets `seconds` once the first has put `step` links in place."""
 
     def convert():
         with suppress(lazyload.CheckpointError):
@@ -46,13 +46,13 @@ def overtaken(source, out, step, seconds):
 
     other, replace, steps = threading.Thread(target=convert), os.replace, []
 
-    def pausing(spare, path):
-        if not other.ident and path.parent == out and os.path.islink(spare):
+    def pausing(link, path):
+        replace(link, path)
+        if not other.ident and os.path.islink(path):
             steps.append(path)
             if len(steps) == step:
                 other.start()
                 other.join(seconds)
-        replace(spare, path)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "replace", pausing)
@@ -73,7 +73,7 @@ def test_without_locks_a_newcomer_waits_however_slow_the_commit(out, new, monkey
 
 
 @pytest.mark.usefixtures("without_locks")
-@pytest.mark.parametrize("step", [1, 2, 3])
+@pytest.mark.parametrize("step", [1, 2, 3, 4])
 def test_a_frozen_process_that_was_taken_for_dead_destroys_nothing(out, new, monkeypatch, step):
     monkeypatch.setattr(locks, "STALE_SECONDS", 0.2)
     monkeypatch.setattr(os, "utime", lambda *_: None)  # it gives no sign of life
