@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import logging
+import pkgutil
 import sys
 import tarfile
 import tempfile
 import zipfile
 from argparse import Namespace
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 import atheris
@@ -17,6 +19,12 @@ from safetensors.torch import save_file
 
 with atheris.instrument_imports(include=["lazyload"]):
     import lazyload
+
+    # The package would import them only at their first use, which is too late.
+    for package in ("core", "formats", "layouts", "planning", "storage"):
+        folder = import_module(f"lazyload.{package}").__path__
+        for module in pkgutil.walk_packages(folder, f"lazyload.{package}."):
+            import_module(module.name)
 
 WHOLE_FILE, INSIDE_ZIP = b"\0", b"\1"  # in a zip, a pickle gets past its CRC
 
