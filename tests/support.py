@@ -286,12 +286,13 @@ def no_locks(*_):
 
 
 @contextmanager
-def interrupted_elsewhere():
-    """A Ctrl-C goes to another thread, as the kernel may decide. It must end the block."""
+def interrupted_elsewhere(is_waiting):
+    """Soon after the event, a Ctrl-C goes to another thread. It must end the block."""
     has_ended, was_slept_through = threading.Event(), threading.Event()
 
     def interrupt():
-        if not has_ended.wait(0.5):
+        is_waiting.wait(60)
+        if not has_ended.wait(0.3):
             signal.pthread_kill(threading.get_ident(), signal.SIGINT)
         if not has_ended.wait(30):
             was_slept_through.set()

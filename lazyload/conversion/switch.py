@@ -4,6 +4,9 @@ The work folder gets hard links to the files in `old/` and `new/`, and a link `c
 to `old`. Each name in the folder then becomes a link through `current`, which changes nothing that
 a reader sees. One rename turns `current` to `new`, and the links give way to the files again.
 
+Links are made in a folder that belongs to one switch, and that whoever finishes the switch removes
+first. So a process that only seemed dead fails when it wakes, and changes nothing more.
+
 Exchanging two folders would be simpler, but can't be done on NFS, to a mount point, or under a
 program that works in the folder.
 """
@@ -12,29 +15,37 @@ from __future__ import annotations
 
 import os
 import shutil
+import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import Collection, Mapping
 
-OLD, NEW, CURRENT, LINKS = "old", "new", "current", "links"
+OLD, NEW, CURRENT, LINKS = "old", "new", "current", "links-"
 
 
 def switch(work: Path, incoming: Mapping[str, Path], outgoing: Collection[str]) -> bool:
     """Names are relative to the folder that holds `work`. False if its file system has no links."""
     folder, names = work.parent, dict.fromkeys([*incoming, *outgoing])
+    links = work / f"{LINKS}{uuid.uuid4().hex}"
+    links.mkdir()
     try:
         try:
             _prepare(work, incoming, names)
+            _put_link(links, work / CURRENT, OLD)
         except OSError:
-            return False
+            if links.exists():
+                return False
+            raise
+        _sync_folder(work)
         for name in names:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            _put_link(work, folder / name, _way_through_current(work, name))
+            _put_link(links, folder / name, _way_through_current(work, name))
         sync_parents(folder, names)
-        _put_link(work, work / CURRENT, NEW)
+        _put_link(links, work / CURRENT, NEW)
         _sync_folder(work)
     finally:
-        finish_switch(work)
+        if links.exists():
+            finish_switch(work)
     for path in incoming.values():
         path.unlink()
     return True
@@ -43,8 +54,8 @@ def switch(work: Path, incoming: Mapping[str, Path], outgoing: Collection[str]) 
 def finish_switch(work: Path) -> None:
     """Puts files where there are links, of the side that readers see. Also after a kill."""
     folder, current = work.parent, work / CURRENT
-    # A process that only seemed dead then fails, and puts no dangling link in a file's place.
-    shutil.rmtree(work / LINKS, ignore_errors=True)
+    for links in work.glob(f"{LINKS}*"):
+        shutil.rmtree(links, ignore_errors=True)
     if current.is_symlink():
         sides = [work / OLD, work / NEW]
         names = {str(path.relative_to(side)) for side in sides for path in _files_under(side)}
@@ -81,19 +92,15 @@ def _prepare(work: Path, incoming: Mapping[str, Path], names: Collection[str]) -
             else:
                 os.link(path, side / name)
         sync_parents(side, files)
-    (work / LINKS).mkdir()
-    _put_link(work, work / CURRENT, OLD)
-    _sync_folder(work)
 
 
 def _way_through_current(work: Path, name: str) -> str:
     return os.path.relpath(work.resolve() / CURRENT / name, (work.parent / name).parent.resolve())
 
 
-def _put_link(work: Path, path: Path, target: str) -> None:
-    link = work / LINKS / "next"
-    link.symlink_to(target)
-    os.replace(link, path)
+def _put_link(links: Path, path: Path, target: str) -> None:
+    (links / "next").symlink_to(target)
+    os.replace(links / "next", path)
 
 
 def _files_under(folder: Path) -> list[Path]:

@@ -147,6 +147,8 @@ class Transaction:
     def _rename(self, moves: dict[str, Path], earlier: list[Path]) -> None:
         """Old weights go first and new ones come last, so none loads with the wrong config."""
         folder = self.destination.folder
+        for path in moves.values():
+            path.stat()  # nothing moves out unless all that is to come is still there
         for path in earlier:
             os.replace(path, self.work.new_path(DISPLACED))  # deleting is slow, so it comes later
             with suppress(OSError):  # unless it is empty now

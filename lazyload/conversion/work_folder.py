@@ -68,7 +68,7 @@ class WorkFolder:
         """Yields the locked file, or None if another process has it and `wait` is false."""
         with (self.path / name).open("ab") as file:
             try:
-                is_held = take_lock(file, wait)
+                is_held = not self.has_locks or take_lock(file, wait)
             except OSError:
                 is_held, self.has_locks = True, False
             yield file if is_held else None
@@ -122,8 +122,9 @@ class WorkFolder:
         return [path for path in self._files() if path.suffix == CLAIM and is_locked(path)]
 
     def _files(self) -> list[Path]:
+        held = (MUTEX,) if self.has_locks else (MUTEX, BUSY)
         try:
-            return [path for path in self.path.iterdir() if path.name not in (MUTEX, BUSY)]
+            return [path for path in self.path.iterdir() if path.name not in held]
         except OSError:
             return []
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import threading
 import time
 from contextlib import contextmanager, suppress
-from typing import Callable, Iterator
+from typing import Any, Callable, Iterator
 
+from lazyload.core.waiting import current_wait
 from lazyload.distributed.store import StoreLost
 
 INTERVAL_SECONDS, HEARTBEAT_SECONDS = 0.02, 0.2
@@ -14,13 +15,14 @@ INTERVAL_SECONDS, HEARTBEAT_SECONDS = 0.02, 0.2
 
 def while_active(action: Callable[[], None], seconds: float) -> Callable[[], None]:
     """A task for another thread. It skips `action` while this thread is idle, as a hung one is."""
-    clock = time.pthread_getcpuclockid(threading.get_ident())
-    last = [time.monotonic(), time.clock_gettime(clock)]
+    thread = threading.get_ident()
+    clock = time.pthread_getcpuclockid(thread)
+    last: list[Any] = [time.monotonic(), time.clock_gettime(clock)]
 
     def check() -> None:
-        now, cpu_seconds = time.monotonic(), time.clock_gettime(clock)
-        if now - last[0] >= seconds and cpu_seconds != last[1]:
-            last[:] = now, cpu_seconds
+        now, activity = time.monotonic(), current_wait(thread) or time.clock_gettime(clock)
+        if now - last[0] >= seconds and activity != last[1]:
+            last[:] = now, activity
             action()
 
     return check

@@ -6,12 +6,13 @@ import time
 from contextlib import suppress
 
 from lazyload.core.collector import with_collector
+from lazyload.core.text import log
 from lazyload.distributed.group import Member
 from lazyload.distributed.heartbeat import HEARTBEAT_SECONDS, INTERVAL_SECONDS
 from lazyload.distributed.store import Store, StoreLost
 
 CALLERS, HEARTBEATS = "/other_groups", "/heartbeats"
-SILENT_SECONDS = 5.0
+SILENT_SECONDS, NOTICE_SECONDS = 5.0, 10.0
 
 
 class OtherGroups:
@@ -42,7 +43,7 @@ class OtherGroups:
     def wait(self, max_seconds: float) -> None:
         """Only while they work. A group that waits may be waiting for this very rank."""
         started = heard = time.monotonic()
-        heartbeats = 0
+        heartbeats, noticed = 0, False
         with suppress(StoreLost):
             while time.monotonic() - started < max_seconds and self.must_be_awaited():
                 latest = self._store.count(HEARTBEATS)
@@ -50,4 +51,7 @@ class OtherGroups:
                     heartbeats, heard = latest, time.monotonic()
                 if time.monotonic() - heard > SILENT_SECONDS:
                     return
+                if not noticed and time.monotonic() - started > NOTICE_SECONDS:
+                    noticed = True
+                    log.warning("rank 0 is done, and waits for other groups, which use its store.")
                 time.sleep(INTERVAL_SECONDS)

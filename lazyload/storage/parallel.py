@@ -9,6 +9,8 @@ from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from typing import Callable, Sequence, TypeVar
 
+from lazyload.core.waiting import only_waiting
+
 MAX_REQUESTS = 32
 POLL_SECONDS = 0.025
 T = TypeVar("T")
@@ -39,8 +41,9 @@ def sleep(seconds: float) -> None:
 
 def result_of(future: Future[T]) -> T:
     """A wait without a time-out would sleep through a Ctrl-C that went to another thread."""
-    while not future.done():
-        wait([future], POLL_SECONDS)
+    with only_waiting():
+        while not future.done():
+            wait([future], POLL_SECONDS)
     return future.result()
 
 

@@ -22,6 +22,7 @@ from support import (
 
 from lazyload.distributed.store import Store
 from lazyload.storage.local import LocalStorage
+from lazyload.storage.parallel import parallel_map
 
 
 @pytest.fixture
@@ -65,9 +66,9 @@ def test_a_restartable_job_names_its_first_rank_if_that_never_comes(root):
 
 
 def test_a_frozen_store_neither_hides_a_ctrl_c_nor_stops_the_close():
-    thawed = threading.Event()
-    store = Store(SimpleNamespace(add=lambda *_: thawed.wait()), 600)
-    with closing(store), interrupted_elsewhere():
+    asked, thawed = threading.Event(), threading.Event()
+    store = Store(SimpleNamespace(add=lambda *_: asked.set() or thawed.wait()), 600)
+    with closing(store), interrupted_elsewhere(asked):
         store.add("key")
     thawed.set()
 
@@ -102,6 +103,23 @@ def test_a_rank_that_works_through_a_long_index_outlasts_the_timeout(root):
 
 def test_a_rank_whose_index_never_comes_does_not(root):
     outcomes = run_ranks(slow_index, root, [60], silent=[1])
+    assert "rank 1 made no progress" in outcomes[0].error
+
+
+def hangs_beside(rank, root):
+    stat, main = LocalStorage.stat, threading.current_thread()
+
+    def in_threads(*arguments):
+        parallel_map(lambda _: threading.current_thread() is main or time.sleep(60), range(2))
+        return stat(*arguments)
+
+    if rank == 1:
+        LocalStorage.stat = in_threads
+    load(root, timeout=1.5)
+
+
+def test_nor_does_one_that_polls_for_a_thread_that_hangs(root):
+    outcomes = run_ranks(hangs_beside, root, silent=[1], seconds=50)
     assert "rank 1 made no progress" in outcomes[0].error
 
 

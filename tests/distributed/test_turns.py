@@ -166,7 +166,7 @@ def test_rank_0_logs_its_error_before_it_waits_for_other_groups(root):
 
 def blocked_in_another_group(rank, root, seconds, timeout):
     groups = [dist.new_group([each]) for each in range(2)]
-    other_groups.SILENT_SECONDS = 1.5
+    other_groups.SILENT_SECONDS = other_groups.NOTICE_SECONDS = 1.5
     while_reading(lambda: dist.barrier() or time.sleep(rank * seconds))
     load(root, world_size=1, group=groups[rank], timeout=timeout)
 
@@ -174,6 +174,7 @@ def blocked_in_another_group(rank, root, seconds, timeout):
 def test_rank_0_waits_for_a_group_that_is_blocked_until_that_times_out(root):
     outcomes = run_ranks(blocked_in_another_group, root, 3, 600, size=2)
     assert [outcome.error for outcome in outcomes] == ["", ""]
+    assert "waits for other groups" in outcomes[0].log
     first, _ = run_ranks(blocked_in_another_group, root, 600, 1, size=2, silent=[1])
     assert first.error == ""
 

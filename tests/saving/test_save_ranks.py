@@ -13,6 +13,7 @@ from torch import nn
 from trainers import described, needs_dcp, network, state_dicts, train
 
 import lazyload
+from lazyload.conversion.work_folder import WorkFolder
 
 pytestmark = needs_dcp
 
@@ -168,6 +169,16 @@ def test_a_rank_that_never_comes_is_named(tmp_path):
     assert "rank 1 did not arrive" in first.error
     assert "concurrency" not in first.error
     assert_same(load_file(tmp_path / "a.safetensors"), network().state_dict())
+
+
+def behind_a_stopped_process(rank, path):
+    lazyload.save({"w": torch.ones(2)}, path, group=dist.group.WORLD, timeout=2)
+
+
+def test_a_rank_that_waits_for_the_work_folder_times_out(tmp_path):
+    with WorkFolder(tmp_path / ".lazyload-unfinished").mutex():
+        _, second = run_ranks(behind_a_stopped_process, tmp_path, size=2, silent=[0], seconds=60)
+    assert "rank 0 made no progress" in second.error
 
 
 def replicas(rank, path):
