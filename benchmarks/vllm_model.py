@@ -33,7 +33,10 @@ def vllm_model(folder: Path, **arguments: Any) -> Iterator[tuple[Any, Callable[[
     engine = EngineArgs(str(folder), compilation_config={"custom_ops": ["none"]}, **settings)
     with mock.patch.object(CpuPlatform, "check_and_update_config"):  # it asks for triton
         config = engine.create_engine_config()
-    with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
+    # With AMX, vLLM would pack weights with a kernel that only its CPU build has.
+    no_amx = mock.patch.object(torch.cpu, "_is_amx_tile_supported", lambda: False)
+    dtype = config.model_config.dtype
+    with set_current_vllm_config(config), set_default_torch_dtype(dtype), no_amx:
         rank, parallel = dist.get_rank(), config.parallel_config
         distributed.init_distributed_environment(
             dist.get_world_size(), rank, "env://", rank, "gloo"
