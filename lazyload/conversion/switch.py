@@ -5,7 +5,8 @@ to `old`. Each name in the folder then becomes a link through `current`, which c
 a reader sees. One rename turns `current` to `new`, and the links give way to the files again.
 
 Links are made in a folder that belongs to one switch, and that whoever finishes the switch removes
-first. So a process that only seemed dead fails when it wakes, and changes nothing more.
+first. So a process that only seemed dead can put no more links when it wakes. Its other steps have
+no such guard: docs/convert.md states the limit.
 
 Exchanging two folders would be simpler, but can't be done on NFS, to a mount point, or under a
 program that works in the folder.

@@ -119,7 +119,7 @@ def test_a_frozen_process_that_was_taken_for_dead_destroys_nothing(out, new, ste
     assert_same(load(out, world_size=1), whole_glm())
 
 
-def test_it_does_not_go_on_with_the_switch_of_the_process_that_took_over(tmp_path, monkeypatch):
+def test_a_process_that_wakes_does_not_go_on_with_its_successors_switch(tmp_path, monkeypatch):
     work, is_halfway, may_go_on = tmp_path / "work", threading.Event(), threading.Event()
     work.mkdir()
     for name in ("first", "second"):

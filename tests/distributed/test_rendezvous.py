@@ -118,7 +118,7 @@ def hangs_beside(rank, root):
     load(root, timeout=1.5)
 
 
-def test_nor_does_one_that_polls_for_a_thread_that_hangs(root):
+def test_a_rank_that_polls_for_a_hung_thread_times_out(root):
     outcomes = run_ranks(hangs_beside, root, silent=[1], seconds=50)
     assert "rank 1 made no progress" in outcomes[0].error
 
